@@ -1,0 +1,1 @@
+"""Reproduce and diagnose multi-device bugs in PyTorch and Lightning."""

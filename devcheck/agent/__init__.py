@@ -1,0 +1,1 @@
+"""Runs inside the watched processes and writes their records. Standard library and torch only."""

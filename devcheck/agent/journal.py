@@ -1,0 +1,140 @@
+"""This process's record file: JSON lines, each written before the event it describes. See diagnosis/records.py."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+# What launchers tell a rank about its place. No other variable is recorded.
+SEAT_VARIABLES = (
+    "RANK",
+    "LOCAL_RANK",
+    "WORLD_SIZE",
+    "LOCAL_WORLD_SIZE",
+    "CUDA_VISIBLE_DEVICES",
+    "TORCHELASTIC_RUN_ID",
+    "TORCHELASTIC_RESTART_COUNT",
+    "TORCHELASTIC_MAX_RESTARTS",
+)
+NOT_OPENED, LOST = -1, -2
+
+
+class Journal:
+    def __init__(self) -> None:
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset_in_child)
+
+    def _reset(self) -> None:
+        self.descriptor = NOT_OPENED
+        self.stem = ""
+        self._started = time.monotonic()
+        self._opening = threading.RLock()
+
+    def _reset_in_child(self) -> None:
+        if self.descriptor >= 0:
+            with contextlib.suppress(OSError):
+                os.close(self.descriptor)
+        self._reset()
+
+    @property
+    def is_open(self) -> bool:
+        return self.descriptor >= 0
+
+    def open(self) -> None:
+        with self._opening:
+            if self.descriptor != NOT_OPENED:
+                return
+            self.stem = os.path.join(os.environ.get("DEVCHECK_RECORDS", _FOLDER), f"{os.getpid()}-{time.time_ns()}")
+            try:
+                self.descriptor = os.open(self.stem + ".jsonl", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+            except OSError:
+                self.descriptor = LOST
+                return
+            self.write(
+                "process",
+                pid=os.getpid(),
+                started=self._started,
+                parent=os.getppid(),
+                program=list(getattr(sys, "orig_argv", getattr(sys, "argv", [])))[1:],
+                python=sys.version.split()[0],
+                seat={name: os.environ[name] for name in SEAT_VARIABLES if name in os.environ},
+            )
+
+    def write(self, kind: str, /, **fields: Any) -> None:
+        self.append(encode({"record": kind, **fields}) + b"\n")
+
+    def append(self, line: bytes) -> None:
+        if self.descriptor == NOT_OPENED:
+            self.open()
+        if self.descriptor == LOST:
+            return
+        try:
+            complete = os.write(self.descriptor, line) == len(line)
+        except OSError:
+            complete = False
+        if not complete:
+            self.give_up()
+
+    def give_up(self) -> None:
+        """Records with a gap would prove false things. A rename says so even on a full disk."""
+        self.descriptor = LOST
+        with contextlib.suppress(OSError):
+            os.rename(self.stem + ".jsonl", self.stem + ".lost")
+
+    def publish(self, state: dict[str, Any]) -> None:
+        """Replace the file that says what the process is doing now."""
+        with contextlib.suppress(OSError):  # a state that stays old proves nothing
+            descriptor = os.open(self.stem + ".next", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+            with open(descriptor, "wb") as file:
+                file.write(encode(state))
+            os.replace(self.stem + ".next", self.stem + ".now")
+
+
+def encode(value: Any) -> bytes:
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode("utf-8", "replace")
+
+
+_FOLDER = os.environ.get("DEVCHECK_RECORDS", "")
+journal = Journal()
+_reported: set[str] = set()
+
+
+def report_fault(where: str) -> None:
+    if where not in _reported:
+        _reported.add(where)
+        journal.write("fault", where=where, traceback=traceback.format_exc())
+
+
+def contained(function: Callable[..., T]) -> Callable[..., T | None]:
+    """A fault in the agent goes into the records and never into the job."""
+
+    @functools.wraps(function)
+    def run(*args: Any, **kwargs: Any) -> T | None:
+        try:
+            return function(*args, **kwargs)
+        except Exception as error:
+            if _raised_by_signal_handler(error):
+                raise
+            report_fault(function.__name__)
+            return None
+
+    return run
+
+
+def _raised_by_signal_handler(error: Exception) -> bool:
+    """A handler of the user's can run, and raise, in the middle of the agent's code."""
+    import signal
+
+    handlers = [signal.getsignal(number) for number in signal.valid_signals()]
+    codes = [getattr(getattr(handler, "func", handler), "__code__", None) for handler in handlers]
+    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))

@@ -1,0 +1,158 @@
+"""How a process starts and ends: its seat, its uncaught exception, its exit and its children's."""
+
+from __future__ import annotations
+
+import atexit
+import faulthandler
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from . import failures, monitor, stacks
+from .journal import contained, journal
+from .patching import after_import, before, wrap
+
+LAUNCHERS = {
+    "torch.distributed.launcher.api": "launch_agent",
+    "accelerate.commands.launch": "simple_launcher",
+}
+PACKAGES = ("torch", "lightning", "pytorch_lightning", "torchmetrics", "transformers", "accelerate")
+TEARDOWN_PAUSE_S = 0.02
+
+_last_exit: dict[str, Any] = {}
+_fault_files: list[int] = []
+
+
+def install() -> None:
+    # This runs before the exit handlers, which may hang, and whatever `sys.excepthook` has become.
+    threading._register_atexit(_main_thread_ended)  # type: ignore[attr-defined]
+    atexit.register(_exiting)
+    before(sys, "exit", _remember_exit)
+    before(os, "_exit", _exiting_at_once)
+    wrap(os, "waitpid", _waitpid)
+    os.register_at_fork(after_in_child=_last_exit.clear)
+    after_import("multiprocessing.process", lambda module: wrap(module.BaseProcess, "_bootstrap", _bootstrap))
+    for module_name, function in LAUNCHERS.items():
+        after_import(module_name, _launcher_hook(function))
+    if ("RANK" in os.environ or "LOCAL_RANK" in os.environ) and not _started_by_multiprocessing():
+        journal.open()
+
+
+def _launcher_hook(function: str) -> Callable[[Any], None]:
+    return lambda module: before(module, function, lambda *_, **__: journal.write("launcher"))
+
+
+def _started_by_multiprocessing() -> bool:
+    return any(word.startswith("from multiprocessing") for word in getattr(sys, "orig_argv", []))
+
+
+def torch_imported() -> None:
+    if not _started_by_multiprocessing():  # it may be one of a DataLoader's many workers
+        enrol()
+
+
+def enrol() -> None:
+    """From here on this process counts as one that runs torch."""
+    if monitor.is_running():
+        return
+    record_versions()
+    monitor.start()
+    if _fault_files or not faulthandler.is_enabled():
+        _fault_files.append(os.open(journal.stem + ".fault", os.O_WRONLY | os.O_CREAT, 0o600))
+        faulthandler.enable(_fault_files[-1], all_threads=False)
+
+
+def record_versions() -> None:
+    loaded = {name: getattr(sys.modules.get(name), "__version__", None) for name in PACKAGES}
+    journal.write("versions", packages={name: str(version) for name, version in loaded.items() if version})
+
+
+def _bootstrap(original: Callable[..., Any], process: Any, /, *args: Any, **kwargs: Any) -> Any:
+    contained(_watch_child)(process)
+    return original(process, *args, **kwargs)
+
+
+def _watch_child(process: Any) -> None:
+    target = getattr(process, "_target", None)
+    module = getattr(target, "__module__", None) or ""
+    if "torch" not in sys.modules or module.startswith(("torch.utils.data", "multiprocessing", "concurrent")):
+        return
+    enrol()
+    journal.write("child", index=process._args[1] if module == "torch.multiprocessing.spawn" else None)
+    wrap(process, "run", _run_child)
+
+
+def _run_child(original: Callable[[], None]) -> None:
+    try:
+        original()
+    except SystemExit as leaving:
+        if leaving.code and isinstance(leaving.__context__, Exception):
+            _crashed(leaving.__context__)
+        raise
+    except Exception as error:
+        _crashed(error)
+        raise
+
+
+@contained
+def _crashed(error: BaseException) -> None:
+    if journal.is_open:
+        journal.write("crash", failure=failures.describe(error), time=time.monotonic())
+
+
+@contained
+def _main_thread_ended() -> None:
+    error = getattr(sys, "last_value", None)
+    trace = getattr(sys, "last_traceback", None)
+    # pytest and debuggers set these too, for exceptions that never reached the top.
+    if isinstance(error, Exception) and trace is not None and trace.tb_frame.f_back is None:
+        _crashed(error)
+
+
+def _remember_exit(status: Any = None, /) -> None:
+    if journal.is_open and threading.current_thread() is threading.main_thread():
+        _last_exit.update(
+            status=status if isinstance(status, int) else int(status is not None),
+            frames=stacks.user_stack(),
+            unwinding=failures.describe_in_flight() if status else None,
+        )
+
+
+def _exiting_at_once(status: int) -> None:
+    caller = next(frame for frame in stacks.walk(sys._getframe()) if stacks.owner(frame) != stacks.OWN)
+    if stacks.owner(caller) != stacks.LIBRARY:  # multiprocessing ends every forked child this way
+        _remember_exit(status)
+    _last_exit["status"] = status
+    _record_exit()
+
+
+@contained
+def _exiting() -> None:
+    _record_exit()
+    if "_devcheck.agent.collectives" in sys.modules:
+        # A gloo thread that frees its last tensor needs the GIL, and aborts if Python has begun to finalise.
+        time.sleep(TEARDOWN_PAUSE_S)
+
+
+def _record_exit() -> None:
+    if journal.is_open:
+        if monitor.is_running():
+            monitor.stop()
+            record_versions()
+        journal.write("exit", time=time.monotonic(), **_last_exit)
+
+
+def _waitpid(original: Callable[..., tuple[int, int]], /, *args: Any) -> tuple[int, int]:
+    pid, status = original(*args)
+    if pid and status:  # only a parent learns how its child ended
+        _child_failed(pid, status)
+    return pid, status
+
+
+@contained
+def _child_failed(pid: int, status: int) -> None:
+    if os.WIFEXITED(status) or os.WIFSIGNALED(status):
+        journal.write("ended", pid=pid, status=os.waitstatus_to_exitcode(status), time=time.monotonic())

@@ -1,0 +1,140 @@
+"""A thread that tells the watchdog what this process is doing now, so that waits cost the job no records."""
+
+from __future__ import annotations
+
+import _thread
+import contextlib
+import os
+import signal
+import sys
+import threading
+import time
+from types import FrameType
+from typing import Any
+
+from . import stacks
+from .journal import contained, journal
+from .threads import process
+
+TICK_S = 0.07
+TICKS_BETWEEN_STATES = 14  # while nothing waits
+BUSY_SHARE = 0.2
+
+_running: dict[str, Any] = {}
+os.register_at_fork(after_in_child=_running.clear)
+
+
+def is_running() -> bool:
+    return bool(_running)
+
+
+def start() -> None:
+    _running.update(stop=threading.Event(), done=threading.Event())
+    # Not a threading.Thread: programs that count or join their threads must not meet it.
+    _thread.start_new_thread(_run, (_running["stop"], _running["done"]))
+
+
+def stop() -> None:
+    _running["stop"].set()
+    _running["done"].wait(1)
+
+
+def _run(stopping: threading.Event, done: threading.Event) -> None:
+    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # signals must wake the user's threads
+    _watch(stopping)
+    done.set()
+
+
+@contained
+def _watch(stopping: threading.Event) -> None:
+    beat, last_position, since, was_waiting = 0, None, time.monotonic(), False
+    clock, cpu = time.monotonic(), time.process_time()
+    while not stopping.wait(TICK_S):
+        beat += 1
+        now, used = time.monotonic(), time.process_time()
+        busy = used - cpu > BUSY_SHARE * (now - clock)
+        clock, cpu = now, used
+        position = _position()
+        still = position == last_position
+        if not still:
+            last_position, since = position, now
+        waiting = still and (bool(position[1]) or (busy and bool(process.queued)))
+        if waiting or was_waiting or beat % TICKS_BETWEEN_STATES == 1 or (still and _joined_child(_main_frame())):
+            journal.publish({**_state(waiting, busy), "beat": beat, "operations": position[0], "still_s": now - since})
+        if waiting and not was_waiting:
+            _flush_output()
+        was_waiting = waiting
+
+
+def _flush_output() -> None:
+    """A rank that is proved stuck is killed, and what it has printed must not die with it."""
+    with contextlib.suppress(OSError, ValueError, AttributeError):
+        sys.__stdout__.flush()  # type: ignore[union-attr]
+
+
+def _main_frame() -> FrameType | None:
+    return sys._current_frames().get(threading.main_thread().ident or 0)
+
+
+def _position() -> tuple[int, list[Any], Any]:
+    waits = [tuple(state.waiting) for state in list(process.threads.values()) if state.waiting]
+    frame = _main_frame() if process.queued else None
+    return process.operations, waits, frame and (id(frame), frame.f_lasti)
+
+
+def _state(waiting: bool, busy: bool) -> dict[str, Any]:
+    frames = sys._current_frames()
+    main = threading.main_thread()
+    top = frames.get(main.ident or 0)
+    waits, helpers = [], []
+    for thread in threading.enumerate():
+        state, frame = process.threads.get(thread.ident or 0), frames.get(thread.ident or 0)
+        if waiting and state and state.waiting:
+            waits.append(
+                {
+                    "tickets": list(state.waiting),
+                    "timeout": state.timeout,
+                    "main": thread is main,
+                    "frames": stacks.user_stack(frame) if frame else [],
+                }
+            )
+        elif thread is not main and frame and _may_act(thread, frame):
+            helpers.append(thread.name)
+    shown = [frame for frame in stacks.walk(top) if stacks.owner(frame) != stacks.OWN]
+    return {
+        "waits": waits,
+        # With several streams, one that is held up says nothing about the others.
+        "queued": list(process.queued) if waiting and len(process.streams) == 1 else [],
+        "joining": _joined_child(top),
+        "helpers": helpers,
+        "alarm": signal.getitimer(signal.ITIMER_REAL)[0] > 0,
+        "busy": busy,
+        "frames": stacks.user_stack(top) if shown else [],
+        "innermost": stacks.describe(shown[0]) if shown else None,
+    }
+
+
+def _may_act(thread: threading.Thread, top: FrameType) -> bool:
+    """Whether a thread works for the user, unlike the progress bars and queue feeders that libraries leave running."""
+    if isinstance(thread, threading.Timer):
+        return True
+    for frame in stacks.walk(top):
+        module = stacks.module_of(frame)
+        if stacks.owner(frame) == stacks.USER or module.startswith("torch.distributed."):
+            return True
+        if module == "concurrent.futures.thread" and frame.f_code.co_name == "run":
+            return True
+    return thread.ident in process.threads and stacks.module_of(top) != "concurrent.futures.thread"
+
+
+def _joined_child(top: FrameType | None) -> int | None:
+    """The child process that a thread waits for without a timeout."""
+    for frame in stacks.walk(top):
+        if stacks.owner(frame) == stacks.USER:
+            return None
+        call = (stacks.module_of(frame), frame.f_code.co_name)
+        if call in (("multiprocessing.process", "join"), ("subprocess", "wait")):
+            names = frame.f_locals
+            child = getattr(names["self"], "_popen", names["self"])
+            return getattr(child, "pid", None) if names.get("timeout") is None else None
+    return None

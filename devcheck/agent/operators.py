@@ -1,0 +1,112 @@
+"""What a call of a `c10d::*` operator says about itself, read by the argument names in its schema."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+# The operators that carry data or synchronise, by the name that users know them under.
+NAMES = {
+    "allreduce_": "all_reduce",
+    "allreduce_coalesced_": "all_reduce",
+    "broadcast_": "broadcast",
+    "reduce_": "reduce",
+    "allgather_": "all_gather",
+    "_allgather_base_": "all_gather",
+    "allgather_coalesced_": "all_gather",
+    "allgather_into_tensor_coalesced_": "all_gather",
+    "reduce_scatter_": "reduce_scatter",
+    "_reduce_scatter_base_": "reduce_scatter",
+    "reduce_scatter_tensor_coalesced_": "reduce_scatter",
+    "gather_": "gather",
+    "scatter_": "scatter",
+    "alltoall_": "all_to_all",
+    "alltoall_base_": "all_to_all",
+    "barrier": "barrier",
+    "monitored_barrier_": "monitored_barrier",
+    "send": "send",
+    "recv_": "recv",
+    "recv_any_source_": "recv",
+}
+SETTINGS = ("root_rank", "dst", "src", "tag", "async_op", "timeout", "input_split_sizes", "output_split_sizes")
+
+
+def flat(value: Any) -> list[torch.Tensor]:
+    if not isinstance(value, list):
+        return [value]
+    return [tensor for inner in value for tensor in inner] if value and isinstance(value[0], list) else value
+
+
+class Operator:
+    def __init__(self, schema_name: str) -> None:
+        self.schema_name, self.name = schema_name, NAMES[schema_name]
+        self.overload = getattr(torch.ops.c10d, schema_name).default
+        arguments = self.overload._schema.arguments
+        self.names = [argument.name for argument in arguments]
+        self.defaults = [argument.default_value for argument in arguments]
+        self.group_at = self.names.index("process_group")
+        self.reduction_at = self.names.index("reduce_op") if "reduce_op" in self.names else None
+        self.settings_at = [at for at, name in enumerate(self.names) if name in SETTINGS]
+
+    def tensors(self, args: tuple) -> list[torch.Tensor]:
+        """The results first, then the inputs."""
+        return flat(args[0]) if self.group_at == 1 else flat(args[0]) + flat(args[1])
+
+    def fingerprint(self, args: tuple, tensors: list[torch.Tensor]) -> tuple:
+        """Equal for calls with an equal `signature`, and much quicker."""
+        settings = [args[at] for at in self.settings_at if at < len(args)]
+        return (
+            self.schema_name,
+            *[(tensor.shape, tensor.dtype) for tensor in tensors],
+            str(settings),
+            self.reduction_at and args[self.reduction_at].op(),
+        )
+
+    def signature(self, args: tuple, members: list[int]) -> dict[str, Any]:
+        given = dict(zip(self.names, [*args, *self.defaults[len(args) :]]))
+        fields: dict[str, Any] = {"operation": self.name, "sync": given.get("async_op") is False}
+        if given.get("timeout", -1) > 0:
+            fields["timeout"] = given["timeout"] / 1000
+        for field, name in (("root", "root_rank"), ("peer", "dst"), ("peer", "src")):
+            if name in given:
+                fields[field] = members[given[name]] if 0 <= given[name] < len(members) else given[name]
+        if "tag" in given:
+            fields["tag"] = given["tag"]
+        if self.reduction_at:
+            fields["reduction"] = torch.distributed.ReduceOp.RedOpType(given["reduce_op"].op()).name
+        if not self.name.endswith("barrier"):
+            fields.update(self._payload(args, given, len(members)))
+        return fields
+
+    def _payload(self, args: tuple, given: dict[str, Any], size: int) -> dict[str, Any]:
+        """`count` elements go to and come from each peer, unless `gives` or `takes` lists them by peer."""
+        results, inputs = flat(args[0]), flat(args[self.group_at - 1])
+        own = results if self.name in ("scatter", "reduce_scatter") else inputs
+        if not own:
+            return {}
+        count = sum(tensor.numel() for tensor in own)
+        gives = takes = None
+        if self.schema_name == "alltoall_base_":
+            gives = _split(inputs[0], given["input_split_sizes"], size)
+            takes = _split(results[0], given["output_split_sizes"], size)
+        elif self.schema_name in ("alltoall_", "allgather_", "reduce_scatter_"):
+            gives = [tensor.numel() for tensor in inputs] if self.name != "all_gather" else None
+            takes = [tensor.numel() for tensor in results] if self.name != "reduce_scatter" else None
+        if self.name == "all_to_all" and gives:
+            count = gives[0]
+        uneven = {name: parts for name, parts in (("gives", gives), ("takes", takes)) if set(parts or ()) - {count}}
+        dtype = str(own[0].dtype).removeprefix("torch.")
+        return {
+            "shape": list(own[0].shape),
+            "dtype": dtype,
+            "item_bytes": own[0].element_size(),
+            "count": count,
+            **uneven,
+        }
+
+
+def _split(tensor: torch.Tensor, rows: list[int], size: int) -> list[int]:
+    row = math.prod(tensor.shape[1:])
+    return [count * row for count in rows] if rows else [tensor.numel() // size] * size

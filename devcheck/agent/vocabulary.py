@@ -1,0 +1,185 @@
+"""Says where a call comes from and what it is for, in the words of the framework that makes it."""
+
+from __future__ import annotations
+
+import sys
+import zlib
+from types import FrameType
+from typing import Any, NamedTuple
+
+from . import naming, stacks
+from .patching import LIGHTNING_PACKAGES, after_import, before
+from .stacks import Frame, module_of
+
+MOST_PATHS = 10_000
+
+# (end of the module's name, function) -> purpose. The outermost match below the user's line counts.
+PURPOSES = {
+    ("nn.parallel.distributed", "__init__"): "ddp-init",
+    ("nn.parallel.distributed", "_sync_buffers"): "ddp-buffers",
+    ("nn.modules._functions", "forward"): "sync-batchnorm",
+    ("nn.modules._functions", "backward"): "sync-batchnorm",
+    ("_fsdp_collectives", "foreach_all_gather"): "fsdp-gather",
+    ("_fsdp_param_group", "wait_for_unshard"): "fsdp-gather",
+    ("_fsdp_collectives", "foreach_reduce"): "fsdp-reduce",
+    ("trainer.trainer", "save_checkpoint"): "save",
+    ("fabric.fabric", "save"): "save",
+    ("accelerate.accelerator", "save_state"): "save",
+    ("transformers.trainer", "save_model"): "save",
+}
+_PLUMBING = ("torch.", "contextlib", "functools", "typing_extensions", "lightning_utilities", "_devcheck", "runpy")
+_WRAPPERS = ("wrapper", "wrapped", "wrapped_fn", "wrapped_func", "inner", "decorate_context", "decorator", "_fn")
+
+_log_sites: dict[str, tuple[Frame, ...]] = {}
+
+
+class Subject(NamedTuple):
+    """What a collective carries."""
+
+    metric: str = ""  # the class
+    name: str = ""
+    state: str = ""
+    key: str = ""
+
+    def fields(self) -> dict[str, Any]:
+        return {**self._asdict(), "logged_at": _log_sites.get(self.key, ())}
+
+
+NOTHING = Subject()
+
+
+class Path:
+    """One call stack, with all that is the same whenever a call comes this way."""
+
+    def __init__(self, frames: list[FrameType]) -> None:
+        self._codes = [frame.f_code for frame in frames]  # their ids are in the key of this path
+        self._roles = [(depth, role) for depth, frame in enumerate(frames) if (role := _role(frame))]
+        foreign = [frame for frame in frames if stacks.owner(frame) != stacks.OWN]
+        users = stacks.user_frames((frame, None) for frame in foreign)
+        edge = next((at for at, frame in enumerate(foreign) if users and stacks.describe(frame) == users[0]), 0)
+        below = foreign[:edge]
+        self.in_reducer = _is_reducer(foreign)
+        self.spot = {
+            "frames": users,
+            "entry": _entry(below),
+            "within": _within(below),
+            "purpose": "ddp-backward" if self.in_reducer else _purpose(below),
+            "route": zlib.crc32(repr([(module_of(frame), frame.f_lineno) for frame in below]).encode()),
+        }
+
+    def subject(self, innermost: FrameType) -> Subject:
+        if not self._roles:
+            return NOTHING
+        frames = list(stacks.walk(innermost))
+        found = {role: frames[depth].f_locals for depth, role in self._roles if depth < len(frames)}
+        key = found["logged"]["self"].meta.name if "logged" in found else ""
+        if "metric" not in found:
+            return Subject(key=key)
+        metric = found["metric"]["self"]
+        states = (frames[depth].f_locals.get("k") for depth, role in self._roles if role == "state")
+        state = next((state for state in states if isinstance(state, str) and state in metric._reductions), "")
+        return Subject(type(metric).__name__, key or naming.name_of(metric, frames), state, key)
+
+
+def _role(frame: FrameType) -> str | None:
+    module, code = module_of(frame), frame.f_code
+    if module == "torchmetrics.metric" and code.co_name == "_sync_dist":
+        return "metric"
+    if module.endswith(("core.apply_func", "torchmetrics.utilities.data")) and "k" in code.co_varnames:
+        return "state"
+    logs = module.endswith("logger_connector.result") and code.co_name in ("update", "compute")
+    return "logged" if logs and hasattr(frame.f_locals.get("self"), "meta") else None
+
+
+def _is_reducer(frames: list[FrameType]) -> bool:
+    """Straight from the autograd engine, or through a communication hook, whose parameter DDP insists on."""
+    for depth, frame in enumerate(frames):
+        if frame.f_code.co_name == "_engine_run_backward":
+            return depth == 0 or "bucket" in frames[depth - 1].f_code.co_varnames[:2]
+    return False
+
+
+def _is_named(frame: FrameType) -> bool:
+    name = frame.f_code.co_name
+    return name not in _WRAPPERS and name not in ("handle_torch_function", "<listcomp>", "<dictcomp>")
+
+
+def _entry(below: list[FrameType]) -> str:
+    for frame in reversed(below):
+        if "compute" in frame.f_code.co_freevars:  # torchmetrics syncs in its wrapper, before the method itself
+            return "compute"
+        if _is_named(frame):
+            return stacks.function_name(frame)
+    return ""
+
+
+def _purpose(below: list[FrameType]) -> str:
+    for frame in reversed(below):
+        for (module, function), purpose in PURPOSES.items():
+            if frame.f_code.co_name == function and module_of(frame).endswith(module):
+                return purpose
+    if below and below[0].f_code.co_name == "_pre_forward":
+        return "ddp-forward"
+    steps = (("training_epoch_loop", "advance"), ("trainer", "training_step"))
+    in_step = any((module_of(frame).rpartition(".")[2], frame.f_code.co_name) in steps for frame in below)
+    return "step" if in_step else ""
+
+
+def _within(below: list[FrameType]) -> str:
+    """The hook that is running, or else the innermost step of a framework that has a telling name."""
+    for inner, frame in zip(below, below[1:]):
+        if frame.f_code.co_name in ("_call_callback_hooks", "_call_lightning_module_hook", "call_event"):
+            return stacks.function_name(inner)
+    for frame in below:
+        module = module_of(frame)
+        is_plumbing = module.startswith(_PLUMBING) or any(part in module for part in (".strategies.", ".util"))
+        if not is_plumbing and _is_named(frame):
+            return stacks.function_name(frame)
+    return ""
+
+
+_paths: dict[tuple[int, ...], Path] = {}
+
+
+def path_of(innermost: FrameType, backward: FrameType | None = None) -> Path:
+    """`backward` continues the stack of a thread of autograd's, which has no frame of the user's."""
+    key: list[int] = []
+    frame: FrameType | None = innermost
+    while frame is not None:
+        key += (id(frame.f_code), frame.f_lasti)
+        if frame is backward:
+            backward = None
+        frame = frame.f_back
+    for frame in stacks.walk(backward):
+        key += (id(frame.f_code), frame.f_lasti)
+    path = _paths.get(tuple(key))
+    if path is None:
+        if len(_paths) >= MOST_PATHS:
+            _paths.clear()
+        path = _paths[tuple(key)] = Path([*stacks.walk(innermost), *stacks.walk(backward)])
+        if backward is not None and all(stacks.owner(frame) == stacks.OWN for frame in stacks.walk(innermost)):
+            path.in_reducer, path.spot["purpose"] = True, "ddp-backward"
+    return path
+
+
+def describe_here() -> dict[str, Any]:
+    return path_of(sys._getframe()).spot
+
+
+def logged_at(key: str) -> tuple[Frame, ...]:
+    return _log_sites.get(key, ())
+
+
+def install() -> None:
+    for package in LIGHTNING_PACKAGES:
+        after_import(f"{package}.trainer.connectors.logger_connector.result", _watch_logging)
+
+
+def _watch_logging(module: Any) -> None:
+    # Lightning syncs a logged value long after the `self.log` that the user should be shown.
+    for name in ("_ResultMetric", "ResultMetric"):
+        before(getattr(module, name, None), "__init__", _remember_log_site)
+
+
+def _remember_log_site(_: Any, metadata: Any, *__: Any, **___: Any) -> None:
+    _log_sites[metadata.name] = tuple(stacks.user_stack())

@@ -1,0 +1,171 @@
+"""Issued is not blocked: this follows each operation to the place where a thread waits for it."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from . import threads
+from .journal import contained
+from .patching import hide_from_compiler, wrap
+from .threads import ThreadState, Ticket, blocking, process
+
+ISSUING_METHODS = (
+    "all",
+    "_allgather",
+    "_reduce",
+    "reduce",
+    "barrier",
+    "broadcast",
+    "gather",
+    "scatter",
+    "send",
+    "recv",
+)
+MOST_RESULTS = 1_000
+
+# Weak, as a Work keeps its tensors alive.
+_handles: weakref.WeakKeyDictionary[Any, Sequence[Ticket]] = weakref.WeakKeyDictionary()
+_results: dict[int, Ticket] = {}  # of functional collectives, by the address of their storage
+
+
+def install() -> None:
+    for name in dir(dist.ProcessGroup):
+        if name.startswith(ISSUING_METHODS):
+            wrap(dist.ProcessGroup, name, _issue_from_python)
+    for handle in (dist.Work, torch._C.Future):
+        wrap(handle, "wait", _wait)
+    wrap(dist.Work, "get_future", _derive)
+    wrap(torch._C.Future, "then", _derive)
+    # These wait, in C++, for everything that they issue.
+    wrap(dist, "_broadcast_coalesced", _issue_and_wait)
+    wrap(dist, "_verify_params_across_processes", _issue_and_wait)
+    wrap(dist.Reducer, "_rebuild_buckets", _issue_and_wait)
+    wrap(dist.Reducer, "_delay_all_reduce", _issue_and_wait)
+    wrap(torch.autograd, "_engine_run_backward", _backward)
+    hide_from_compiler(_issue_from_python, _wait, _derive, _issue_and_wait)
+
+
+def acting_thread() -> ThreadState:
+    """On real GPUs, backward runs on autograd's threads: what they do counts as done by the caller of `backward()`."""
+    state = threads.current()
+    if state.backward is None and _in_backward():
+        callers = [other for other in list(process.threads.values()) if other.backward is not None]
+        if len(callers) == 1:
+            return callers[0]
+    return state
+
+
+def _in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def track(state: ThreadState, ticket: Ticket, tensors: list[torch.Tensor], in_reducer: bool) -> None:
+    if state.issued is not None:
+        state.issued.append(ticket)
+    elif not in_reducer:
+        if len(_results) > MOST_RESULTS:
+            _results.clear()
+        _results.update((tensor.untyped_storage().data_ptr(), ticket) for tensor in tensors if not tensor.is_sparse)
+    if in_reducer and _in_backward():
+        state.reducing.append(ticket)
+        _around_reducers_wait(state)
+
+
+def _around_reducers_wait(state: ThreadState) -> None:
+    """The reducer waits in a final callback of the graph, which it queues after its last all-reduce."""
+    queue = torch.autograd.Variable._execution_engine.queue_callback
+
+    def begin() -> None:
+        if not state.waiting:
+            state.waiting = state.reducing
+            queue(end)
+
+    def end() -> None:
+        hold_stream(state.reducing)
+        state.waiting = ()
+
+    queue(begin)
+
+
+def hold_stream(tickets: Sequence[Ticket]) -> None:
+    for ticket in tickets:
+        if ticket[0] in process.queued_lanes and ticket not in process.queued:
+            process.queued.append(ticket)
+            process.streams.add(torch._C._cuda_getCurrentRawStream(torch.cuda.current_device()))
+
+
+@contained
+def tickets_of_result(tensor: torch.Tensor) -> Sequence[Ticket]:
+    with torch._C.DisableTorchFunction():
+        ticket = None if tensor.is_meta else _results.pop(tensor.untyped_storage().data_ptr(), None)
+    return [ticket] if ticket else []
+
+
+def wait_for(
+    tickets: Sequence[Ticket] | None, timeout: float | None, call: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    if not tickets:
+        return call(*args, **kwargs)
+    if process.queued_lanes:
+        contained(hold_stream)(tickets)
+    return blocking(acting_thread(), tickets, timeout, call, *args, **kwargs)
+
+
+def _issue_from_python(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    state = acting_thread()
+    outer = state.issued
+    tickets: list[Ticket] = []
+    state.issued = tickets
+    try:
+        work = original(*args, **kwargs)
+    finally:
+        state.issued = outer
+    if tickets and work is not None:
+        _handles[work] = tickets
+    return work
+
+
+def _issue_and_wait(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    state = acting_thread()
+    outer = state.issued
+    tickets: list[Ticket] = []
+    state.issued = tickets
+    try:
+        return blocking(state, tickets, None, original, *args, **kwargs)
+    finally:
+        state.issued = outer
+        contained(hold_stream)(tickets)
+
+
+def _wait(original: Callable[..., Any], handle: Any, /, *args: Any, **kwargs: Any) -> Any:
+    timeout = args[0] if args else kwargs.get("timeout")
+    seconds = timeout.total_seconds() or None if isinstance(timeout, timedelta) else None
+    return wait_for(_handles.get(handle), seconds, original, handle, *args, **kwargs)
+
+
+def _derive(original: Callable[..., Any], handle: Any, /, *args: Any, **kwargs: Any) -> Any:
+    future = original(handle, *args, **kwargs)
+    if handle in _handles and future is not None:
+        _handles[future] = _handles[handle]
+    return future
+
+
+def _backward(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    state = threads.current()
+    if state.backward is not None or _in_backward():  # re-entered by activation checkpointing
+        return original(*args, **kwargs)
+    state.backward, state.reducing = sys._getframe(), []
+    try:
+        return original(*args, **kwargs)
+    except Exception as error:
+        threads.record_failure(state.waiting, error)
+        raise
+    finally:
+        state.backward, state.waiting = None, ()

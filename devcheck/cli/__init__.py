@@ -1,0 +1,30 @@
+"""The command line. Commands import what they need when they run, which keeps `--help` and `list` quick."""
+
+import sys
+
+import typer
+
+from ..errors import DevcheckError
+from . import list_scenarios, run, watch
+
+app = typer.Typer(
+    help="Reproduce and diagnose multi-device bugs in PyTorch and Lightning.",
+    add_completion=False,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command("list")(list_scenarios.list_scenarios)
+app.command()(run.run)
+app.command(context_settings={"allow_interspersed_args": False})(watch.watch)
+
+
+def main() -> None:
+    try:
+        app(prog_name="devcheck")
+    except (DevcheckError, OSError) as error:
+        from ..report.text import one_line
+
+        print(f"devcheck: error: {one_line(str(error))}", file=sys.stderr)
+        sys.exit(2)

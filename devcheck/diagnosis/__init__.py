@@ -1,0 +1,1 @@
+"""Pure functions from records to findings. No torch, no I/O."""

@@ -1,0 +1,48 @@
+"""What devcheck could not see. A job with such a gap is never called clean."""
+
+from . import wording
+from .job import Job, World
+
+_LOOPBACK = ("localhost", "127.", "::1", "[::1]")
+_WHY_UNSEEN = "`python -I`, `-E` or `-S`, or a reset PYTHONPATH, keeps devcheck's agent out"
+
+
+def gaps(job: Job, unobserved: list[str]) -> list[str]:
+    """`unobserved` names the processes that loaded torch without the agent."""
+    found = []
+    if job.faults:
+        found.append(f"devcheck's agent failed in `{job.faults[0].where}`, so this job was not fully checked")
+    elif any(process.blind for process in job.processes):
+        found.append("a rank's records are incomplete (is the disk full?), so this job was not fully checked")
+    found += [f"devcheck watches gloo and NCCL, and cannot check the backend {name}" for name in job.unwatched_backends]
+    for world in job.worlds:
+        if missed := [rank for rank in _unseen(world) if _is_local(world, rank)]:
+            found.append(f"devcheck could not observe {wording.ranks(missed)}: {_WHY_UNSEEN}")
+    if unobserved and not found:
+        found.append(f"devcheck could not observe the torch process `{unobserved[0]}`: {_WHY_UNSEEN}")
+    if not found and not any(process.runs_torch and not process.is_launcher for process in job.processes):
+        found.append(f"devcheck saw no torch process, so nothing was checked; if there was one, {_WHY_UNSEEN}")
+    return found
+
+
+def remote_ranks(job: Job) -> list[str]:
+    return [
+        f"devcheck sees only {wording.ranks(world.ranks)} of {world.size}, and claims nothing about the others"
+        for world in job.worlds
+        if any(not _is_local(world, rank) for rank in _unseen(world))
+    ]
+
+
+def _unseen(world: World) -> list[int]:
+    return [rank for rank in range(world.size) if rank not in world.ranks] if world.joined else []
+
+
+def _is_local(world: World, rank: int) -> bool:
+    placed = False
+    for seen, process in world.ranks.items():
+        local_rank, local_size = process.setting("LOCAL_RANK"), process.setting("LOCAL_WORLD_SIZE")
+        if local_rank is not None and local_size is not None:
+            placed = True
+            if 0 <= rank - (seen - local_rank) < local_size:
+                return True
+    return not placed and (world.host.startswith(_LOOPBACK) or not world.host)

@@ -1,0 +1,293 @@
+"""All that is known of a watched command, built up from its processes' records."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from . import records as r
+from .lines import Call, Group, Line
+
+ANY_SOURCE = -1
+MOST_INTERNED = 50_000
+
+
+class Operation(NamedTuple):
+    line: Line
+    rank: int
+    position: int
+
+    @property
+    def call(self) -> Call | None:
+        return self.line.call(self.rank, self.position)
+
+
+@dataclass(eq=False)
+class Process:
+    header: r.ProcessRecord
+    node: str = ""
+    runs_torch: bool = False
+    is_launcher: bool = False
+    is_child: bool = False
+    spawn_index: int | None = None
+    world: World | None = None
+    rank: int | None = None
+    operations: int = 0
+    state: r.State | None = None
+    crash: r.CrashRecord | None = None
+    exit: r.ExitRecord | None = None
+    end: r.EndedRecord | None = None
+    left: r.Spot | None = None  # where it last destroyed the default group
+    unwound: r.Failure | None = None  # the last error that it issued an operation under
+    failed: list[Operation] = field(default_factory=list)  # the operations of its last wait that raised
+    timed_out: bool = False  # that wait did
+    blind: bool = False  # its records have a gap
+    groups: dict[int, Group] = field(default_factory=dict)
+    lanes: dict[int, tuple[Line, int]] = field(default_factory=dict)
+    calls: dict[int, tuple[list[Call], Call]] = field(default_factory=dict)
+
+    @property
+    def pid(self) -> int:
+        return self.header.pid
+
+    @property
+    def is_over(self) -> bool:
+        return self.exit is not None or self.end is not None
+
+    @property
+    def status(self) -> int | None:
+        if self.end and self.end.status is not None:
+            return self.end.status
+        return self.exit.status if self.exit else None
+
+    @property
+    def seat(self) -> int | None:
+        """Its rank, or the one that its launcher meant it to have."""
+        told = self.header.seat.get("RANK", self.header.seat.get("LOCAL_RANK", ""))
+        known = self.rank if self.rank is not None else self.spawn_index
+        return known if known is not None else int(told) if told.isdigit() and not self.is_child else None
+
+    def setting(self, name: str) -> int | None:
+        value = self.header.seat.get(name, "")
+        return int(value) if value.isdigit() else None
+
+    @property
+    def attempt(self) -> int:
+        return self.setting("TORCHELASTIC_RESTART_COUNT") or 0
+
+    @property
+    def may_restart(self) -> bool:
+        return (self.setting("TORCHELASTIC_MAX_RESTARTS") or 0) > self.attempt
+
+    @property
+    def now(self) -> r.State | None:
+        """Its state, unless that is older than its records."""
+        current = self.state and not self.is_over and self.state.operations == self.operations
+        return self.state if current else None
+
+    def operations_of(self, tickets: Iterable[r.Ticket]) -> list[Operation]:
+        return [Operation(*self.lanes[lane], position) for lane, position in tickets if lane in self.lanes]
+
+
+@dataclass(eq=False)
+class World:
+    """The ranks of one `init_process_group`."""
+
+    place: tuple[str, int]
+    host: str
+    size: int
+    ranks: dict[int, Process] = field(default_factory=dict)
+    sizes: dict[int, int] = field(default_factory=dict)  # as each rank has it
+    joined: bool = False
+    groups: dict[tuple[str, tuple[int, ...]], Group] = field(default_factory=dict)
+    lines: dict[tuple, Line] = field(default_factory=dict)
+
+    @property
+    def whole(self) -> Group:
+        return next(iter(self.groups.values()))
+
+    @property
+    def blind(self) -> bool:
+        return any(process.blind for process in self.ranks.values())
+
+    def line(self, group: Group, kind: str, members: tuple[int, ...], on_stream: bool = False, tag: int = 0) -> Line:
+        key = (group, kind, members if kind == "channel" else (), on_stream, tag)
+        if key not in self.lines:
+            self.lines[key] = Line(group, members, kind, on_stream, tag)
+        return self.lines[key]
+
+
+class Job:
+    def __init__(self) -> None:
+        self.processes: list[Process] = []
+        self.worlds: list[World] = []
+        self.versions: dict[str, str] = {}
+        self.faults: list[r.FaultRecord] = []
+        self.unwatched_backends: set[str] = set()
+        self.files: set[str] = set()  # the user's, as far as the records name them
+        self._by_pid: dict[tuple[str, int], Process] = {}
+        self._statuses: dict[tuple[str, int], r.EndedRecord] = {}  # of processes whose records are not read yet
+        self._interned: dict[Call, Call] = {}
+        self._grown: set[World] = set()
+
+    def add(self, header: r.ProcessRecord, node: str = "") -> Process:
+        process = Process(header, node, end=self._statuses.pop((node, header.pid), None))
+        self.processes.append(process)
+        self._by_pid[node, header.pid] = process
+        return process
+
+    def find(self, node: str, pid: int | None) -> Process | None:
+        return self._by_pid.get((node, pid or 0))
+
+    def ended(self, node: str, record: r.EndedRecord) -> None:
+        process = self.find(node, record.pid)
+        if process is None:
+            self._statuses[node, record.pid] = record
+            if len(self._statuses) > MOST_INTERNED:
+                del self._statuses[next(iter(self._statuses))]
+        elif process.end is None:
+            process.end = record
+        else:
+            known = process.end
+            status = record.status if known.status is None else known.status
+            process.end = r.EndedRecord(known.pid, min(known.time, record.time), status, known.frames or record.frames)
+        self._note_files(record.frames)
+
+    def read(self, process: Process, records: Iterable[r.AnyRecord]) -> None:
+        calls, issued = process.calls, 0
+        for record in records:
+            if type(record) is int:
+                lane, call = calls[record]
+                lane.append(call)
+                issued += 1
+            else:
+                self._apply(process, record)
+        process.operations += issued
+        if process.world:
+            self._grown.add(process.world)
+
+    def observe(self, process: Process, state: r.State) -> None:
+        process.state = state
+        self._note_files(state.frames)
+
+    def check(self) -> None:
+        """Compare what has been read since the last time."""
+        for world in self._grown:
+            for line in world.lines.values():
+                if line.kind != "creation" and not loosely_matched(line):
+                    line.check([rank for rank in line.members if rank in world.ranks])
+        self._grown.clear()
+
+    def _apply(self, process: Process, record: r.AnyRecord) -> None:
+        match record:
+            case r.CallRecord():
+                self._define(process, record)
+            case r.VersionsRecord():
+                process.runs_torch = True
+                self.versions.update(python=process.header.python, **record.packages)
+            case r.LauncherRecord():
+                process.is_launcher = True
+            case r.ChildRecord():
+                process.is_child, process.spawn_index = True, record.index
+            case r.UnwatchedRecord():
+                self.unwatched_backends.add(record.backend)
+            case r.WorldRecord():
+                self._seat(process, record)
+            case r.JoinedRecord() if process.world:
+                process.world.joined = True
+            case r.GroupRecord() if process.world and process.rank is not None:
+                # Ranks that differ on the size of the world still meet in one.
+                members = tuple(range(process.world.size)) if record.name == "world" else record.members
+                fresh = Group(process.world, record.name, members, record.backend)
+                group = process.groups[record.id] = process.world.groups.setdefault((record.name, members), fresh)
+                if record.timeout:
+                    group.timeouts[process.rank] = record.timeout
+            case r.CreationRecord() if process.rank is not None:
+                group = process.groups[record.group]
+                line = group.world.line(group, "creation", group.members)
+                line.calls[process.rank] = [self._intern(Call(r.Signature(record.operation), record.spot))]
+                process.lanes[record.lane] = (line, process.rank)
+                process.operations += 1
+            case r.RefusedRecord():
+                for line, rank, position in process.operations_of([record.ticket]):
+                    line.remove(rank, position)
+            case r.FailedRecord():
+                process.failed = process.operations_of(record.tickets)
+                process.timed_out = "timed out" in record.message.lower() or "timeout" in record.message.lower()
+                for line in {operation.line for operation in process.failed}:
+                    line.break_at(max(each.position for each in process.failed if each.line is line))
+            case r.LeaveRecord() if process.rank is not None:
+                group = process.groups[record.group]
+                group.left[process.rank] = record.spot
+                if group is group.world.whole:
+                    process.left = record.spot
+                self._note_spot(record.spot)
+            case r.CrashRecord():
+                process.crash = process.crash or record
+                self._note_files(record.failure.frames)
+            case r.ExitRecord():
+                process.exit = record
+                self._note_spot(r.Spot(record.frames, unwinding=record.unwinding))
+            case r.EndedRecord():
+                self.ended(process.node, record)
+            case r.FaultRecord():
+                self.faults.append(record)
+                process.blind = True
+
+    def _seat(self, process: Process, record: r.WorldRecord) -> None:
+        """One port serves one job after another: a rank belongs to the first that still has room for it."""
+        place = (record.place, process.attempt)
+        for world in self.worlds:
+            given_up = not world.joined and all(each.is_over or each.failed for each in world.ranks.values())
+            has_room = record.rank not in world.ranks and (record.size == world.size or not world.joined)
+            if world.place == place and has_room and not (given_up and self._came_later(process, world)):
+                break
+        else:
+            world = World(place, record.host, record.size)
+            self.worlds.append(world)
+        if process.world:
+            self._grown.add(process.world)
+        world.ranks[record.rank], world.sizes[record.rank] = process, record.size
+        process.world, process.rank, process.failed, process.left = world, record.rank, [], None
+
+    @staticmethod
+    def _came_later(process: Process, world: World) -> bool:
+        ends = [(each.end or each.exit) for each in world.ranks.values() if each.node == process.node]
+        return process.world is not None or all(end is None or end.time < process.header.started for end in ends)
+
+    def _define(self, process: Process, record: r.CallRecord) -> None:
+        group, signature, rank = process.groups[record.group], record.signature, process.rank or 0
+        if signature.operation in ("send", "recv"):
+            peer = ANY_SOURCE if signature.peer is None else signature.peer
+            ends = (rank, peer) if signature.operation == "send" else (peer, rank)
+            line = group.world.line(group, "channel", ends, record.on_stream, signature.tag)
+            if peer in (ANY_SOURCE, rank):
+                group.open_receivers.add((ends[1], signature.tag))
+        else:
+            line = group.world.line(group, "collective", group.members, record.on_stream)
+        line.uneven = line.uneven or bool(signature.gives or signature.takes)
+        process.unwound = record.spot.unwinding or process.unwound
+        process.lanes[record.lane] = (line, rank)
+        process.calls[record.id] = (line.calls.setdefault(rank, []), self._intern(Call(signature, record.spot)))
+
+    def _intern(self, call: Call) -> Call:
+        """Equal calls become one object, so that comparing ranks is comparing pointers."""
+        known = self._interned.get(call)
+        if known is None:
+            if len(self._interned) >= MOST_INTERNED:
+                self._interned.clear()
+            known = self._interned[call] = call
+            self._note_spot(call.spot)
+        return known
+
+    def _note_spot(self, spot: r.Spot) -> None:
+        self._note_files(spot.frames + spot.logged_at + (spot.unwinding.frames if spot.unwinding else ()))
+
+    def _note_files(self, frames: r.Stack) -> None:
+        self.files.update(frame.file for frame in frames)
+
+
+def loosely_matched(line: Line) -> bool:
+    """Once a rank receives from any source, the records cannot say which send met which receive."""
+    return line.kind == "channel" and (line.members[1], line.tag) in line.group.open_receivers

@@ -1,0 +1,152 @@
+"""Every rank's operations, lined up as the backend pairs them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
+
+from msgspec import Struct
+
+from .matching import Conflict, conflict, same_place
+from .records import Signature, Spot
+
+if TYPE_CHECKING:
+    from .job import World
+
+KEPT_ROWS = 2_048  # before the newest that was checked
+WINDOW = 64  # rows kept on each side of a remarkable one
+MOST_REMARKABLE = 50
+
+
+class Call(Struct, frozen=True):
+    signature: Signature
+    spot: Spot
+
+
+Row = dict[int, Call]
+
+
+class Clash(NamedTuple):
+    position: int
+    row: Row
+    conflict: Conflict
+
+
+@dataclass(eq=False)
+class Group:
+    world: World
+    name: str
+    members: tuple[int, ...]
+    backend: str
+    left: dict[int, Spot] = field(default_factory=dict)
+    timeouts: dict[int, float] = field(default_factory=dict)
+    open_receivers: set[tuple[int, int]] = field(default_factory=set)  # rank and tag of receives from any source
+
+
+@dataclass(eq=False)
+class Line:
+    """Row N holds the Nth operation of each member. A channel from a sender to a receiver is a line of two."""
+
+    group: Group
+    members: tuple[int, ...]
+    kind: str  # creation, collective or channel
+    on_stream: bool = False
+    tag: int = 0
+    calls: dict[int, list[Call]] = field(default_factory=dict)
+    dropped: int = 0  # rows before `calls`
+    checked: int = 0
+    uneven: bool = False  # some call lists sizes by peer, so equal calls may still conflict
+    broken_at: int | None = None  # a wait raised here, and later rows need not pair up
+    clashes: list[Clash] = field(default_factory=list)
+    drifts: list[int] = field(default_factory=list)  # rows that agree, but come from different places
+    in_step_at: int = -1  # the last row that came from one place on every rank
+    _kept: dict[int, Row] = field(default_factory=dict)
+    _seen: set[object] = field(default_factory=set)
+
+    def count(self, rank: int) -> int:
+        return self.dropped + len(self.calls[rank]) if rank in self.calls else 0
+
+    def row(self, position: int) -> Row:
+        at = position - self.dropped
+        if at < 0:
+            return self._kept.get(position, {})
+        return {rank: calls[at] for rank, calls in sorted(self.calls.items()) if at < len(calls)}
+
+    def call(self, rank: int, position: int) -> Call | None:
+        if position < self.dropped:
+            return self._kept.get(position, {}).get(rank)
+        return self.calls[rank][position - self.dropped] if position < self.count(rank) else None
+
+    def absent(self, position: int) -> list[int]:
+        return [rank for rank in self.members if self.count(rank) <= position]
+
+    def conflict_at(self, position: int) -> Conflict | None:
+        if self.broken_at is not None and position > self.broken_at:
+            return None
+        return conflict(self.row(position), self.members, "real nccl" if self.on_stream else self.group.backend)
+
+    def remove(self, rank: int, position: int) -> None:
+        if self.dropped <= position < self.count(rank):
+            del self.calls[rank][position - self.dropped]
+            self._check_again(position)
+
+    def break_at(self, position: int) -> None:
+        if self.broken_at is None or position < self.broken_at:
+            self.broken_at = position
+            self._check_again(position + 1)
+
+    def _check_again(self, position: int) -> None:
+        self.checked = min(self.checked, position)
+        self.clashes = [clash for clash in self.clashes if clash.position < position]
+        self.drifts = [drift for drift in self.drifts if drift < position]
+        self.in_step_at = min(self.in_step_at, position - 1)
+        self._seen.clear()
+
+    def check(self, observed: list[int]) -> None:
+        """Compare the rows that all the `observed` members have reached."""
+        end = min((self.count(rank) for rank in observed), default=0)
+        if end <= self.checked:
+            return
+        fresh = [self.calls[rank][self.checked - self.dropped : end - self.dropped] for rank in observed]
+        distinct = [fresh[0], *(calls for calls in fresh if calls != fresh[0])]
+        if len(distinct) == 1 and not self.uneven:
+            self.in_step_at = end - 1
+        else:
+            verdicts: dict[tuple[int, ...], bool] = {}
+            for position, calls in enumerate(zip(*(fresh if self.uneven else distinct), strict=True), self.checked):
+                key = tuple(map(id, calls))
+                if key not in verdicts:
+                    verdicts[key] = self._inspect(position, calls)
+                if verdicts[key]:
+                    self.in_step_at = position
+        self.checked = end
+        if self.checked - self.dropped > 2 * KEPT_ROWS and len(observed) == len(self.calls):
+            self._forget_before(self.checked - KEPT_ROWS)
+
+    def _inspect(self, position: int, calls: tuple[Call, ...]) -> bool:
+        """Note a row that clashes or drifts. True when it agrees and comes from one line."""
+        if not self.uneven and all(call is calls[0] for call in calls):
+            return True
+        found = self.conflict_at(position)
+        drifting = self.kind == "collective" and not all(same_place(calls[0].spot, call.spot) for call in calls)
+        if not found and not drifting:
+            return True
+        places = (bool(found), frozenset((call.spot.frames, call.spot.route) for call in calls))
+        # What follows a clash is its fallout, until the ranks are in step again.
+        fallout = bool(self.clashes) and self.in_step_at < self.clashes[-1].position
+        if places not in self._seen and not fallout:
+            if found and len(self.clashes) < MOST_REMARKABLE:
+                self._seen.add(places)
+                self.clashes.append(Clash(position, self.row(position), found))
+            elif not found and len(self.drifts) < MOST_REMARKABLE:
+                self._seen.add(places)
+                self.drifts.append(position)
+        return not found and all(same_place(calls[0].spot, call.spot, depth=1) for call in calls)
+
+    def _forget_before(self, position: int) -> None:
+        for remarkable in (*self.drifts, *(clash.position for clash in self.clashes)):
+            for kept in range(max(self.dropped, remarkable - WINDOW), min(position, remarkable + WINDOW)):
+                self._kept[kept] = self.row(kept)
+        for calls in self.calls.values():
+            del calls[: position - self.dropped]
+        self.dropped = position

@@ -1,0 +1,123 @@
+"""Whether the calls in one row agree, by each operation's own rules."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, NamedTuple
+
+from .records import Signature, Spot
+
+if TYPE_CHECKING:
+    from .lines import Call
+
+
+class Conflict(NamedTuple):
+    aspect: str  # operation, subject, root, dtype, size, shape or reduction
+    fatal: bool  # the backend cannot be expected to complete it
+    values: dict[int, str]  # by rank
+
+
+def same_place(one: Spot, other: Spot, depth: int = 3) -> bool:
+    """The same line, reached through the same callers as far as `depth` frames."""
+    return (one.frames[:depth], one.route, subject(one)) == (other.frames[:depth], other.route, subject(other))
+
+
+def subject(spot: Spot) -> tuple[str, str, str, str]:
+    return spot.key, spot.metric, spot.name, spot.state
+
+
+def conflict(row: Mapping[int, Call], members: tuple[int, ...], backend: str) -> Conflict | None:
+    if len(row) < 2:
+        return None
+    signatures = {rank: call.signature for rank, call in row.items()}
+    if {signature.operation for signature in signatures.values()} == {"send", "recv"}:
+        return _transfer_conflict(signatures, backend)
+    if operations := _differing(signatures, lambda each: each.operation):
+        return Conflict("operation", not _barrier_passes_for_all_reduce(signatures, backend), operations)
+    roots = _differing(signatures, lambda each: f"root {each.root}")
+    sizes = _size_conflict(signatures, members)
+    uneven = any(each.gives or each.takes for each in signatures.values())
+    unequal_bytes = sizes if uneven else _differing(signatures, lambda each: str(each.count * each.item_bytes))
+    dtypes = _differing(signatures, lambda each: each.dtype)
+    for aspect, values in (
+        ("subject", _subject_conflict(row)),
+        ("root", roots),
+        ("dtype", dtypes),
+        ("size", sizes),
+        ("shape", _shape_conflict(signatures)),
+        ("reduction", _differing(signatures, lambda each: each.reduction)),
+    ):
+        if values:
+            return Conflict(aspect, bool(roots or unequal_bytes), values)
+    return None
+
+
+def _differing(signatures: Mapping[int, Signature], value: Callable[[Signature], str]) -> dict[int, str]:
+    values = {rank: value(signature) for rank, signature in signatures.items()}
+    return values if len(set(values.values())) > 1 else {}
+
+
+def _barrier_passes_for_all_reduce(signatures: Mapping[int, Signature], backend: str) -> bool:
+    """NCCL's barrier is an all-reduce of one float."""
+    return backend == "real nccl" and all(
+        each.operation == "barrier" or (each.operation == "all_reduce" and each.count * each.item_bytes == 4)
+        for each in signatures.values()
+    )
+
+
+def _subject_conflict(row: Mapping[int, Call]) -> dict[int, str]:
+    spots = {rank: call.spot for rank, call in row.items()}
+    # A part that one rank does not know, or a collective that it makes by hand, contradicts nothing.
+    for part in range(4):
+        if len({subject(spot)[part] for spot in spots.values()} - {""}) > 1:
+            return {rank: carried(spot, with_state=part == 3) for rank, spot in spots.items()}
+    return {}
+
+
+def carried(spot: Spot, with_state: bool = False) -> str:
+    name = f"`{spot.key or spot.name or spot.metric}`" if spot.key or spot.metric else "something else"
+    return f"the state `{spot.state}` of {name}" if with_state and spot.state else name
+
+
+def shape_text(signature: Signature) -> str:
+    return f"shape {signature.shape}"
+
+
+def _size_conflict(signatures: Mapping[int, Signature], members: tuple[int, ...]) -> dict[int, str]:
+    if not any(each.gives or each.takes for each in signatures.values()):
+        if not _differing(signatures, lambda each: str(each.count)):
+            return {}
+        return _differing(signatures, shape_text) or _differing(signatures, lambda each: f"{each.count} elements")
+    index = {rank: at for at, rank in enumerate(members)}
+    for giver, giving in signatures.items():
+        for taker, taking in signatures.items():
+            given, taken = _part(giving.gives, index[taker], giving), _part(taking.takes, index[giver], taking)
+            if given != taken and giver != taker:
+                return {giver: f"{given} elements for rank {taker}", taker: f"room for {taken} from rank {giver}"}
+    return {}
+
+
+def _part(parts: tuple[int, ...], at: int, signature: Signature) -> int:
+    return parts[at] if at < len(parts) else signature.count
+
+
+def _shape_conflict(signatures: Mapping[int, Signature]) -> dict[int, str]:
+    """A flat view of the same elements is legal. (2, 3) against (3, 2) combines unrelated ones."""
+    layouts = {
+        tuple(size for size in each.shape if size != 1)
+        for each in signatures.values()
+        if each.operation in ("all_reduce", "all_gather", "reduce", "gather") and each.count and not each.takes
+    }
+    transposed = len({len(layout) for layout in layouts}) < len(layouts)
+    return _differing(signatures, shape_text) if transposed else {}
+
+
+def _transfer_conflict(signatures: Mapping[int, Signature], backend: str) -> Conflict | None:
+    sent, received = sorted(signatures.values(), key=lambda each: each.operation, reverse=True)
+    too_much = sent.count * sent.item_bytes > received.count * received.item_bytes
+    if sent.dtype != received.dtype:
+        return Conflict("dtype", too_much, _differing(signatures, lambda each: each.dtype))
+    # gloo fills the start of a larger buffer; NCCL needs equal counts.
+    if too_much or (sent.count != received.count and backend != "gloo"):
+        return Conflict("size", True, _differing(signatures, shape_text))
+    return None

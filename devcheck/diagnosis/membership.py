@@ -1,0 +1,52 @@
+"""`collective-mismatch` before the first collective: ranks that disagree on who is in a group."""
+
+from . import wording
+from .findings import Finding, finding
+from .job import World
+from .lines import Call, Group
+from .source import Sources
+
+
+def membership_finding(world: World, sources: Sources) -> Finding | None:
+    if len(set(world.sizes.values())) > 1:
+        row = world.line(world.whole, "creation", world.whole.members).row(0)
+        told = {rank: (call, f"world_size={world.sizes[rank]}") for rank, call in row.items()}
+        return _finding("init_process_group", told, "pass the same `world_size` on every rank", sources)
+    by_name: dict[str, list[Group]] = {}
+    for group in world.groups.values():
+        by_name.setdefault(group.name, []).append(group)
+    for groups in by_name.values():
+        if len(groups) > 1 and _collide(groups):
+            told = {
+                rank: (call, f"ranks={list(group.members)}")
+                for group in groups
+                for rank, call in _creators(group).items()
+            }
+            help = "call `new_group()` once for each group, on every rank of the job and in the same order"
+            return _finding("new_group", told, help, sources)
+    return None
+
+
+def _creators(group: Group) -> dict[int, Call]:
+    return group.world.line(group, "creation", group.members).row(0)
+
+
+def _collide(groups: list[Group]) -> bool:
+    """torch numbers groups as they are made. Under one number, groups of one rank each do no harm."""
+    shared = [group for group in groups if len(group.members) > 1 and set(_creators(group)) & set(group.members)]
+    elsewhere = (
+        rank
+        for group in shared
+        for other in groups
+        if other is not group
+        for rank in _creators(other)
+        if rank in group.members
+    )
+    return len(shared) > 1 or next(elsewhere, None) is not None
+
+
+def _finding(function: str, told: dict[int, tuple[Call, str]], help: str, sources: Sources) -> Finding:
+    folded = wording.fold(told, lambda each: each[1])[:6]
+    phrases = ", and ".join(wording.do(ranks, f"pass `{value}`") for ranks, (_, value) in folded[:3])
+    sites = [sources.site(ranks, call.spot.frames, value) for ranks, (call, value) in folded]
+    return finding("collective-mismatch", f"the ranks disagree in `{function}()`: {phrases}", help, sites)

@@ -1,0 +1,214 @@
+"""The records that the agent and the supervisor write. A bare number among them issues that `CallRecord` once more."""
+
+from typing import NamedTuple
+
+from msgspec import Struct
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+
+Stack = tuple[Frame, ...]  # innermost first
+Ticket = tuple[int, int]  # one issued operation: its lane, and its position there
+
+
+class Failure(Struct, frozen=True):
+    type: str
+    message: str
+    frames: Stack
+    traceback: str
+    causes: tuple[str, ...] = ()
+
+
+class Spot(Struct, frozen=True):
+    """Where a call comes from, and what it is for."""
+
+    frames: Stack = ()  # the user's
+    entry: str = ""  # the library function that the user's line calls
+    within: str = ""  # the framework's hook or step
+    purpose: str = ""
+    route: int = 0  # a digest of the libraries' frames
+    metric: str = ""
+    name: str = ""
+    state: str = ""
+    key: str = ""
+    logged_at: Stack = ()
+    unwinding: Failure | None = None
+
+
+class Signature(Struct, frozen=True):
+    """What must agree between the ranks. Ranks are global."""
+
+    operation: str
+    sync: bool = False
+    timeout: float | None = None
+    root: int | None = None
+    peer: int | None = None
+    tag: int = 0
+    reduction: str = ""
+    dtype: str = ""
+    item_bytes: int = 0
+    shape: tuple[int, ...] = ()
+    count: int = 0  # elements to and from each peer,
+    gives: tuple[int, ...] = ()  # unless they are listed by peer
+    takes: tuple[int, ...] = ()
+
+
+class Record(Struct, tag_field="record"):
+    pass
+
+
+class ProcessRecord(Record, tag="process"):
+    pid: int
+    started: float = 0  # like every time here, on its node's monotonic clock
+    parent: int = 0
+    program: tuple[str, ...] = ()
+    python: str = ""
+    seat: dict[str, str] = {}
+
+
+class VersionsRecord(Record, tag="versions"):
+    packages: dict[str, str]
+
+
+class LauncherRecord(Record, tag="launcher"):
+    pass
+
+
+class ChildRecord(Record, tag="child"):
+    index: int | None  # among the children of `mp.spawn`
+
+
+class UnwatchedRecord(Record, tag="unwatched"):
+    backend: str
+
+
+class WorldRecord(Record, tag="world"):
+    rank: int
+    size: int
+    host: str
+    place: str
+
+
+class JoinedRecord(Record, tag="joined"):
+    pass
+
+
+class GroupRecord(Record, tag="group"):
+    id: int
+    name: str
+    members: tuple[int, ...]
+    backend: str
+    timeout: float | None = None
+
+
+class CreationRecord(Record, tag="creation"):
+    group: int
+    lane: int
+    operation: str
+    spot: Spot
+
+
+class CallRecord(Record, tag="call"):
+    id: int
+    group: int
+    lane: int
+    signature: Signature
+    spot: Spot
+    on_stream: bool = False  # real NCCL
+
+
+class RefusedRecord(Record, tag="refused"):
+    """The backend rejected the operation, so it never began."""
+
+    ticket: Ticket
+
+
+class FailedRecord(Record, tag="failed"):
+    """A wait for these operations raised."""
+
+    tickets: list[Ticket]
+    message: str
+
+
+class LeaveRecord(Record, tag="leave"):
+    group: int
+    spot: Spot
+
+
+class CrashRecord(Record, tag="crash"):
+    failure: Failure
+    time: float
+
+
+class ExitRecord(Record, tag="exit"):
+    """Python has run its last line. The other fields tell of the last call of `sys.exit` or `os._exit`."""
+
+    time: float
+    status: int | None = None
+    frames: Stack = ()
+    unwinding: Failure | None = None
+
+
+class EndedRecord(Record, tag="ended"):
+    """Another process is dead. A negative status is a signal."""
+
+    pid: int
+    time: float
+    status: int | None = None
+    frames: Stack = ()
+
+
+class FaultRecord(Record, tag="fault"):
+    """An error of the agent's own."""
+
+    where: str
+    traceback: str = ""
+
+
+AnyRecord = (
+    int
+    | ProcessRecord
+    | VersionsRecord
+    | LauncherRecord
+    | ChildRecord
+    | UnwatchedRecord
+    | WorldRecord
+    | JoinedRecord
+    | GroupRecord
+    | CreationRecord
+    | CallRecord
+    | RefusedRecord
+    | FailedRecord
+    | LeaveRecord
+    | CrashRecord
+    | ExitRecord
+    | EndedRecord
+    | FaultRecord
+)
+
+
+class Wait(Struct):
+    tickets: list[Ticket]
+    timeout: float | None = None
+    main: bool = True
+    frames: Stack = ()
+
+
+class State(Struct):
+    """What a process is doing now. It is replaced, not appended."""
+
+    beat: int
+    operations: int  # issued so far: a state with another count than the records is out of date
+    still_s: float = 0
+    waits: list[Wait] = []
+    queued: list[Ticket] = []  # what its one CUDA stream waits for, oldest first
+    joining: int | None = None
+    helpers: list[str] = []  # the user's threads that are not waiting
+    alarm: bool = False
+    busy: bool = False
+    frames: Stack = ()
+    innermost: Frame | None = None

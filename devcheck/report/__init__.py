@@ -1,0 +1,1 @@
+"""Findings and saved runs to text, Markdown, HTML, JSON and JUnit."""

@@ -1,0 +1,114 @@
+"""What devcheck says while it works, and at the end."""
+
+import contextlib
+import json
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from ..diagnosis import wording
+from ..diagnosis.findings import Finding
+from . import diagnostic
+from .run import Outcome, ScenarioResult
+from .text import one_line, printable
+
+STATUS_COLOURS = {"reproduced": "green", "not-affected": "cyan", "skipped": "yellow", "failed": "bold red"}
+ENDINGS = {
+    "proof": "stopped the job, which could not go on",
+    "timeout": "stopped the job at its timeout",
+    "SIGINT": "interrupted",
+    "SIGTERM": "terminated",
+}
+
+
+class Terminal:
+    def __init__(self, stderr: bool = True) -> None:
+        self.console = Console(stderr=stderr, highlight=False, markup=False, emoji=False, soft_wrap=True)
+
+    def _print(self, renderable: Any = "") -> None:
+        with contextlib.suppress(OSError, SystemExit):  # a closed or full stream must not end the supervision
+            self.console.print(renderable)
+
+    def say(self, message: str, style: str = "") -> None:
+        self._print(Text.assemble(("devcheck: ", "bold"), (one_line(message), style)))
+
+    def found(self, finding: Finding) -> None:
+        self._print(Text("\n") + diagnostic.render(finding))
+
+    def withdrawn(self, finding: Finding) -> None:
+        self.say(f"withdrawn, as it no longer holds: [{finding.code}] {finding.summary}")
+
+    @contextlib.contextmanager
+    def progress(self) -> Iterator[Callable[[str], None]]:
+        """A spinner on a terminal, and a plain line for each step elsewhere."""
+        if not self.console.is_terminal:
+            yield self.say
+            return
+        with self.console.status("") as status:
+            yield lambda step: status.update(Text(one_line(step)))
+
+    def conclude(self, outcome: Outcome, saved: str) -> None:
+        for notice in outcome.notices:
+            self.say(notice)
+        for gap in outcome.gaps:
+            self.say(gap, "bold yellow")
+        if outcome.gaps and not outcome.findings and not outcome.stopped:
+            return
+        if outcome.findings and not outcome.stopped:  # the job's own output may have buried it
+            self._print(Text.assemble(("devcheck: ", "bold"), diagnostic.headline(outcome.findings[0])))
+        self.say("; ".join(filter(None, [ENDINGS.get(outcome.stopped), tally(outcome), saved and f"saved in {saved}"])))
+
+    def scenario(self, result: ScenarioResult) -> None:
+        self._print(Text.assemble((one_line(result.name), "bold"), f": {one_line(result.summary)}"))
+        for name, outcome in (("buggy", result.buggy), ("fixed", result.fixed)):
+            for finding in outcome.findings if outcome else []:
+                self._print(Text(f"\nthe {name} path:\n") + diagnostic.render(finding))
+        if result.diff:
+            self._print("\nthe fix:")
+            for line in printable(result.diff).splitlines():
+                self._print(Text(f"  {line}", {"+": "green", "-": "red", "@": "cyan"}.get(line[:1], "")))
+        self._print()
+        for label, value in comparison(result):
+            self._print(Text(f"  {label:<16}{one_line(value)}"))
+        reason = f": {one_line(result.reason)}" if result.reason else ""
+        self._print(Text.assemble("  ", (result.status, STATUS_COLOURS[result.status]), reason, "\n"))
+
+    def table(self, results: list[ScenarioResult]) -> None:
+        table = Table("scenario", "status", "buggy path", "fixed path", box=None, pad_edge=False)
+        for result in results:
+            buggy, fixed = (Text(one_line(brief(path))) for path in (result.buggy, result.fixed))
+            table.add_row(Text(one_line(result.name)), Text(result.status, STATUS_COLOURS[result.status]), buggy, fixed)
+        self._print(table)
+
+
+def tally(outcome: Outcome) -> str:
+    severities = [finding.severity for finding in outcome.findings]
+    counts = [wording.count(severities.count(each), each) for each in dict.fromkeys(severities)]
+    seen = f"{wording.count(outcome.ranks, 'rank')}, {wording.count(outcome.collectives, 'collective')}"
+    failed = f", but the command exited with {outcome.status}" if outcome.status and not outcome.stopped else ""
+    return ", ".join(counts) or f"no findings ({seen}){failed}"
+
+
+def comparison(result: ScenarioResult) -> list[tuple[str, str]]:
+    rows = [] if result.expected is None else [("single process", json.dumps(result.expected))]
+    for name, outcome in (("buggy", result.buggy), ("fixed", result.fixed)):
+        if outcome and outcome.result is None:
+            rows.append((name, f"no result: {brief(outcome)}"))
+        elif outcome:
+            rows.append((name, f"{json.dumps(outcome.result)}, {_difference_text(outcome)}"))
+    return rows
+
+
+def _difference_text(outcome: Outcome) -> str:
+    return "which cannot be compared" if outcome.difference is None else f"difference {outcome.difference:.3g}"
+
+
+def brief(outcome: Outcome | None) -> str:
+    if outcome is None:
+        return "-"
+    if outcome.findings:
+        return outcome.findings[0].code
+    return f"exit status {outcome.status}" if outcome.result is None else _difference_text(outcome)

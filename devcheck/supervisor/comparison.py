@@ -1,0 +1,47 @@
+"""Judges a scenario's paths against the single-process result."""
+
+import math
+from typing import Any
+
+from ..report.run import Outcome, Status
+from .scenario import WRONG_RESULT, Settings
+
+
+def difference(value: Any, expected: Any) -> float | None:
+    """The largest between two results' numbers, or None where they differ in anything else."""
+    if isinstance(value, dict) and isinstance(expected, dict) and value.keys() == expected.keys():
+        return difference([value[key] for key in expected], list(expected.values()))
+    if isinstance(value, list) and isinstance(expected, list) and len(value) == len(expected):
+        parts = [difference(*pair) for pair in zip(value, expected, strict=True)]
+        return None if None in parts else max((part for part in parts if part), default=0.0)
+    if value == expected:
+        return 0.0
+    numbers = all(type(each) in (int, float) and math.isfinite(each) for each in (value, expected))
+    return abs(value - expected) if numbers else None
+
+
+def flaw(outcome: Outcome, settings: Settings) -> str:
+    """Why a path did not give the expected result, if it did not."""
+    if outcome.findings:
+        return f"got {outcome.findings[0].code}"
+    if outcome.gaps:
+        return f"could not be checked: {outcome.gaps[0]}"
+    if outcome.status:
+        return f"exited with {outcome.status}"
+    if outcome.result is None:
+        return "printed no `result:` line"
+    right = outcome.difference is not None and outcome.difference <= settings.tolerance
+    return "" if right else "gave a wrong result"
+
+
+def judge(buggy: Outcome | None, fixed: Outcome | None, settings: Settings) -> tuple[Status, str]:
+    if fixed and (problem := flaw(fixed, settings)):
+        return "failed", f"the fixed path {problem}"
+    if buggy is None:
+        return "reproduced", "only the fixed path was run"
+    problem = flaw(buggy, settings)
+    if problem == ("gave a wrong result" if settings.finding == WRONG_RESULT else f"got {settings.finding}"):
+        return "reproduced", ""
+    if problem:
+        return "failed", f"the buggy path should show {settings.finding}, and {problem}"
+    return "not-affected", "the buggy path too gives the single-process result"

@@ -1,0 +1,108 @@
+"""Runs a scenario's script on ranks from the fork server, under the same supervision as any job."""
+
+import json
+import os
+import select
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+import psutil
+
+from ..errors import DevcheckError
+from ..report.run import Outcome
+from . import tree
+from .signals import ENDING, Signals
+from .supervision import Limits, Supervision
+
+GRACE_S = 2
+STARTING_DEADLINE_S = 600
+
+
+class Interrupted(Exception):
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
+class Launcher:
+    def __init__(self, scratch: Path, signals: Signals, environment: dict[str, str] | None = None) -> None:
+        self._scratch, self._signals = scratch, signals
+        scratch.mkdir(0o700)
+        own_input, self._requests = os.pipe()
+        self._answers, own_output = os.pipe()
+        settings = {
+            "OMP_NUM_THREADS": "1",
+            "GLOO_SOCKET_IFNAME": "lo",
+            "NCCL_SOCKET_IFNAME": "lo",
+            "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # asking the driver instead would spoil the forks
+        }
+        outer = {name: value for name, value in tree.agent_environment(scratch).items() if not _places_a_rank(name)}
+        actions = [
+            (os.POSIX_SPAWN_DUP2, own_input, 0),
+            (os.POSIX_SPAWN_DUP2, own_output, 1),
+            (os.POSIX_SPAWN_OPEN, 2, scratch / "server.log", os.O_WRONLY | os.O_CREAT, 0o600),
+        ]
+        command = [sys.executable, str(Path(__file__).with_name("fork_server.py"))]
+        pid = signals.spawn(command, {**outer, **settings, **(environment or {})}, file_actions=actions, setsid=True)
+        self._server = psutil.Process(pid)
+        os.close(own_input)
+        os.close(own_output)
+
+    def run(
+        self, script: Path, processes: int, folder: Path, deadline_s: float, environment: dict[str, str]
+    ) -> Outcome:
+        """`folder` gets the records, and `rank-N.log` with each rank's output."""
+        records, work = folder / "records", self._scratch / "work"
+        for each in (folder, records, work):
+            each.mkdir(0o700)
+        shared = {**environment, "DEVCHECK_RECORDS": str(records), "DEVCHECK_STORE": str(work / ".store")}
+        ranks = [
+            {"environment": {**shared, **_seat(rank, processes)}, "log": str(folder / f"rank-{rank}.log")}
+            for rank in range(processes)
+        ]
+        supervision = Supervision(records, str(script.parent), Limits(deadline_s, GRACE_S), self._signals)
+        try:
+            outcome = supervision.follow(self._ask({"script": str(script), "folder": str(work), "ranks": ranks}))
+        finally:
+            supervision.tree.kill_all()
+            shutil.rmtree(work, ignore_errors=True)
+        if outcome.stopped.startswith("SIG"):
+            raise Interrupted(signal.Signals[outcome.stopped])
+        return outcome
+
+    def _ask(self, request: dict[str, object]) -> list[int]:
+        os.write(self._requests, json.dumps(request).encode() + b"\n")
+        answer = b""
+        for _ in range(STARTING_DEADLINE_S * 10):
+            if (received := self._signals.wait(0)) and received.number in ENDING:
+                raise Interrupted(received.number)
+            if select.select([self._answers], [], [], 0.1)[0]:
+                answer += (more := os.read(self._answers, 4096))
+                if answer.endswith(b"]\n"):
+                    return json.loads(answer)
+                if not more or answer.endswith(b"\n"):
+                    break
+        last_words = (self._scratch / "server.log").read_text(errors="replace").strip().rpartition("\n")[2]
+        raise DevcheckError(f"could not start the scenario's ranks: {last_words or 'the fork server does not answer'}")
+
+    def close(self) -> None:
+        if self._server.is_running():
+            os.killpg(self._server.pid, signal.SIGKILL)
+            self._server.wait()
+        os.close(self._requests)
+        os.close(self._answers)
+        shutil.rmtree(self._scratch, ignore_errors=True)
+
+
+def _places_a_rank(name: str) -> bool:
+    """A scenario inside someone's cluster job is not a part of that job."""
+    return name in ("RANK", "LOCAL_RANK", "NODE_RANK") or name.startswith(
+        ("SLURM_", "TORCHELASTIC_", "DEVCHECK_VIRTUAL")
+    )
+
+
+def _seat(rank: int, size: int) -> dict[str, str]:
+    places = {"RANK": rank, "LOCAL_RANK": rank, "GROUP_RANK": 0, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
+    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 0, "TORCHELASTIC_RUN_ID": "scenario"}
+    return {name: str(value) for name, value in {**places, **meeting}.items()}

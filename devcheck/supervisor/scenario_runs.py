@@ -1,0 +1,94 @@
+"""`devcheck run`: a scenario's paths, and the single process that they are compared with."""
+
+import contextlib
+import difflib
+import json
+import math
+import tempfile
+import tokenize
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ..diagnosis import wording
+from ..report.run import Outcome, RankText, ScenarioResult
+from . import comparison
+from .launcher import Launcher
+from .scenario import Scenario
+from .signals import Signals
+
+RESULT_PREFIX = "result:"
+LOG_TAIL_CHARACTERS = 8_000
+
+
+class ScenarioRunner:
+    def __init__(self, run_folder: Path, signals: Signals, progress: Callable[[str], None]) -> None:
+        self._folder, self._signals, self._progress = run_folder, signals, progress
+        self._launcher = Launcher(run_folder / "scratch", signals)
+
+    def close(self) -> None:
+        self._launcher.close()
+
+    def run(self, scenario: Scenario, ranks: int, paths: list[str]) -> ScenarioResult:
+        settings = scenario.settings
+        result = ScenarioResult(name=scenario.name, status="skipped", summary=settings.summary, ranks=ranks)
+        scripts = {path: script for path in paths if (script := scenario.script(path))}
+        if ranks < settings.min_ranks or not scripts:
+            result.reason = f"it needs at least {settings.min_ranks} ranks" if scripts else "it has no fixed path"
+            return result
+        folder = Path(tempfile.mkdtemp(prefix=f"{scenario.name}-", dir=self._folder))
+        reference = scenario.script("fixed") or scripts["buggy"]
+        single = self._run_path(scenario, "single-process", reference, 1, folder, None)
+        result.expected, result.diff = single.result, _diff(scenario)
+        for path, script in scripts.items():
+            setattr(result, path, self._run_path(scenario, path, script, ranks, folder, single.result))
+        single.difference = 0
+        problem = comparison.flaw(single, settings)
+        result.status, result.reason = comparison.judge(result.buggy, result.fixed, settings)
+        if problem and (result.fixed is None or single.result is None) and scenario.script("fixed"):
+            cause = single.findings[0].summary if single.findings else ""
+            result.status, result.reason = (
+                "failed",
+                ": ".join(filter(None, [f"{reference.name} in one process {problem}", cause])),
+            )
+        return result
+
+    def _run_path(
+        self, scenario: Scenario, path: str, script: Path, ranks: int, folder: Path, expected: Any
+    ) -> Outcome:
+        self._progress(f"{scenario.name}: {path} path, {wording.count(ranks, 'rank')}")
+        processes = ranks if scenario.settings.parallel == "ddp" else 1
+        outcome = self._launcher.run(script, processes, folder / path, scenario.settings.deadline, {})
+        logs = {rank: _read(folder / path / f"rank-{rank}.log") for rank in range(processes)}
+        outcome.logs = [RankText(who, text[-LOG_TAIL_CHARACTERS:]) for who, text in wording.fold(logs, str) if text]
+        # Any rank may print the result, and the one furthest from the truth counts.
+        results = [(comparison.difference(each, expected), each) for log in logs.values() for each in _result_in(log)]
+        worst = max(results, key=lambda pair: math.inf if pair[0] is None else pair[0], default=(None, None))
+        outcome.difference, outcome.result = worst
+        return outcome
+
+
+def _read(log: Path) -> str:
+    return log.read_text(errors="replace") if log.exists() else ""
+
+
+def _result_in(log: str) -> list[Any]:
+    lines = [line.removeprefix(RESULT_PREFIX).strip() for line in log.splitlines() if line.startswith(RESULT_PREFIX)]
+    if not lines:
+        return []
+    with contextlib.suppress(ValueError):
+        return [json.loads(lines[-1], parse_constant=str)]
+    return lines[-1:]
+
+
+def _diff(scenario: Scenario) -> str:
+    texts = []
+    for path in ("buggy", "fixed"):
+        with (
+            contextlib.suppress(SyntaxError, ValueError, OSError),
+            tokenize.open(scenario.folder / f"{path}.py") as file,
+        ):
+            texts.append(file.read().splitlines())
+    if len(texts) < 2:
+        return ""
+    return "\n".join(difflib.unified_diff(texts[0], texts[1], "buggy.py", "fixed.py", n=1, lineterm=""))

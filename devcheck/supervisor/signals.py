@@ -1,0 +1,72 @@
+"""The signals that devcheck receives, and whether the job has received them too."""
+
+import os
+import re
+import signal
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+ENDING = {signal.SIGINT, signal.SIGTERM}
+PASSED_ON = {signal.SIGUSR1, signal.SIGUSR2}  # schedulers announce a pre-emption with these
+_HANDLED = ENDING | PASSED_ON | {signal.SIGCHLD}
+_ECHO_S = 0.05  # `timeout` signals its child, then the whole group
+
+
+class Received(NamedTuple):
+    number: signal.Signals
+    by_group: bool  # as from a terminal: everything in devcheck's process group has it already
+
+
+class Signals:
+    """Signals stay blocked and are taken in the main loop, so none can interrupt the ending of a job."""
+
+    def __init__(self) -> None:
+        self._original_mask = signal.pthread_sigmask(signal.SIG_BLOCK, _HANDLED)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        self._start_witness()
+
+    def _start_witness(self) -> None:
+        """A process of the same group, which keeps signals pending. It ends with devcheck, at the end of its input."""
+        source, self._lifeline = os.pipe()
+        quiet = [(os.POSIX_SPAWN_OPEN, stream, os.devnull, os.O_WRONLY, 0) for stream in (1, 2)]
+        actions = [(os.POSIX_SPAWN_DUP2, source, 0), *quiet]
+        self.witness = psutil.Process(os.posix_spawn("/bin/cat", ["cat"], {}, file_actions=actions))
+        os.close(source)
+
+    def spawn(self, command: list[str], environment: dict[str, str], **options: object) -> int:
+        defaults = (signal.SIGPIPE, signal.SIGXFSZ)  # Python ignores these for itself
+        return os.posix_spawnp(
+            command[0],
+            command,
+            environment,
+            setsigmask=self._original_mask,
+            setsigdef=defaults,
+            **options,  # type: ignore[arg-type]
+        )
+
+    def wait(self, seconds: float) -> Received | None:
+        """Returns early when a child ends."""
+        info = signal.sigtimedwait(_HANDLED, seconds)
+        if info is None or info.si_signo not in ENDING | PASSED_ON:
+            return None
+        time.sleep(_ECHO_S)
+        signal.sigtimedwait({info.si_signo}, 0)
+        by_group = self._witnessed(info.si_signo)
+        if by_group:
+            self.close()
+            self._start_witness()
+        return Received(signal.Signals(info.si_signo), by_group)
+
+    def _witnessed(self, number: int) -> bool:
+        status = Path(f"/proc/{self.witness.pid}/status")
+        pending = re.search(r"ShdPnd:\s*(\w+)", status.read_text()) if self.witness.is_running() else None
+        return bool(pending and int(pending[1], 16) >> (number - 1) & 1)
+
+    def close(self) -> None:
+        os.close(self._lifeline)
+        if self.witness.is_running():
+            self.witness.kill()
+            self.witness.wait()

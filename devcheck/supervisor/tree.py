@@ -1,0 +1,117 @@
+"""The processes of a job: devcheck's descendants, less those that were there before it began."""
+
+import contextlib
+import ctypes
+import os
+import shlex
+import signal
+import time
+from collections.abc import Iterable
+from pathlib import Path
+
+import psutil
+
+from .journals import is_alive
+
+AGENT = Path(__file__).resolve().parents[1] / "agent"
+_PR_SET_CHILD_SUBREAPER = 36
+_KILL_WAIT_S = 10  # a process inside a driver may outlast SIGKILL
+
+
+def agent_environment(records: Path) -> dict[str, str]:
+    path = os.pathsep.join(filter(None, [str(AGENT / "boot"), os.environ.get("PYTHONPATH")]))
+    return {**os.environ, "PYTHONPATH": path, "DEVCHECK_RECORDS": str(records)}
+
+
+class Tree:
+    def __init__(self) -> None:
+        # Orphans now become devcheck's children, so no process of the job can slip away.
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        self._self = psutil.Process()
+        self.bystanders = set(self._self.children())
+        self.statuses: dict[int, int] = {}
+        self._observed: set[psutil.Process] = set()
+
+    def reap(self) -> dict[int, int]:
+        """The exit statuses of children that have ended since the last call."""
+        ended = {}
+        with contextlib.suppress(ChildProcessError):
+            while (child := os.waitpid(-1, os.WNOHANG))[0]:
+                ended[child[0]] = os.waitstatus_to_exitcode(child[1])
+        self.statuses.update(ended)
+        return ended
+
+    def processes(self) -> list[psutil.Process]:
+        everyone = self._self.children(recursive=True)  # parents before their children
+        outside = {each.pid for each in self.bystanders & set(everyone)}
+        for process in everyone:
+            with contextlib.suppress(psutil.Error):
+                if process.ppid() in outside:
+                    outside.add(process.pid)
+        return [each for each in everyone if each.pid not in outside and is_alive(each)]
+
+    def without_agent(self) -> list[psutil.Process]:
+        """Processes that have loaded torch, and not the agent."""
+        found = []
+        for process in self.processes():
+            if process not in self._observed:
+                with contextlib.suppress(OSError):
+                    maps = Path(f"/proc/{process.pid}/maps").read_bytes()
+                    if b"libtorch_python" in maps and b"/agent/startup.py" in maps:
+                        self._observed.add(process)
+                    elif b"libtorch_python" in maps:
+                        found.append(process)
+        return found
+
+    def kill_all(self) -> None:
+        deadline = time.monotonic() + _KILL_WAIT_S
+        while (left := self.processes()) and time.monotonic() < deadline:
+            kill(left)
+            time.sleep(0.01)
+        self.reap()
+
+
+def descendants(processes: Iterable[psutil.Process]) -> set[psutil.Process]:
+    found: set[psutil.Process] = set()
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            found.update(process.children(recursive=True))
+    return found
+
+
+def ancestors(process: psutil.Process) -> set[psutil.Process]:
+    with contextlib.suppress(psutil.Error):
+        return set(process.parents())
+    return set()
+
+
+def send(processes: Iterable[psutil.Process], number: int) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.send_signal(number)
+
+
+def kill(processes: Iterable[psutil.Process]) -> None:
+    """Stopped first, so that none lives to print the fallout of another's death."""
+    processes = list(processes)
+    send(processes, signal.SIGSTOP)
+    send(processes, signal.SIGKILL)
+
+
+def command_line(process: psutil.Process) -> str:
+    with contextlib.suppress(psutil.Error):
+        return shlex.join(process.cmdline())[:200]
+    return f"pid {process.pid}"
+
+
+def group_of(process: psutil.Process) -> int | None:
+    with contextlib.suppress(OSError):
+        return os.getpgid(process.pid)
+    return None
+
+
+def is_python(process: psutil.Process) -> bool:
+    """Also when it is a shell's child that has yet to become one."""
+    with contextlib.suppress(psutil.Error):
+        return "python" in os.path.basename(process.exe()) or time.time() - process.create_time() < 2
+    return False

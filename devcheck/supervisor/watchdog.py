@@ -1,0 +1,141 @@
+"""Turns one verdict after another into findings that hold, and into proofs that a job cannot go on."""
+
+import time
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from ..diagnosis.findings import Finding
+from ..diagnosis.job import Job, Process, World
+from ..diagnosis.source import Sources
+from ..diagnosis.stalls import stall_finding, timeout_finding
+from ..diagnosis.verdict import Conclusion, diagnose
+from ..diagnosis.waiting import Standstill
+
+# Files are read one after another, so one reading is no picture of a single moment. A standstill counts once
+# each of its processes has confirmed it anew, and any other finding once it has outlasted the records in flight.
+CONFIRMING_BEATS = 3
+SETTLE_S = 0.2
+UNDOABLE_SETTLE_S = 2
+SILENT_S = 4
+
+
+class Listener(Protocol):
+    def found(self, finding: Finding) -> None: ...
+    def withdrawn(self, finding: Finding) -> None: ...
+
+
+@dataclass
+class _Sighting:
+    picture: object
+    since: float
+    beats: dict[Process, int] = field(default_factory=dict)
+
+
+def _identity(finding: Finding) -> Hashable:
+    """The same while more ranks join a finding, or a stalled rank moves."""
+    return finding.code, *((site.file, site.line) for site in finding.sites[:1] if finding.code != "stall")
+
+
+class Watchdog:
+    def __init__(self, job: Job, sources: Sources, stall_after_s: float, ignored: frozenset[str]) -> None:
+        self.job, self.sources, self.stall_after_s, self.ignored = job, sources, stall_after_s, ignored
+        self.conclusions: list[Conclusion] = []
+        self.standstills: dict[World, Standstill] = {}  # confirmed ones
+        self.is_pending = False
+        self._frozen: list[Conclusion] = []
+        self._frozen_worlds: set[World] = set()
+        self._all_frozen = False
+        self._sightings: dict[World, _Sighting] = {}
+        self._first_seen: dict[Hashable, float] = {}
+        self._beats: dict[Process, tuple[int, float]] = {}
+        self._announced: dict[Hashable, Finding] = {}
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [conclusion.finding for conclusion in self.conclusions]
+
+    def review(self, status: int | None = None) -> dict[World, Standstill]:
+        """Returns the worlds that are proved unable to go on. `status` is the command's, once it is over."""
+        now = time.monotonic()
+        verdict = diagnose(self.job, self.sources, status)
+        self._confirm(verdict.standstills, now)
+        proved = {world: standstill for world, standstill in self.standstills.items() if not standstill.undoable}
+        if self._all_frozen:
+            return proved
+        fresh = [each for each in verdict.conclusions if each.world not in self._frozen_worlds]
+        fresh = [each for each in fresh if each.finding.code not in self.ignored]
+        self._first_seen = {key: self._first_seen.get(key, now) for key in (_identity(each.finding) for each in fresh)}
+        holding = [each for each in fresh if status is not None or each.world in proved or self._holds(each, now)]
+        self.is_pending = len(holding) < len(fresh) or len(self.standstills) < len(verdict.standstills)
+        self.conclusions = self._frozen + [self._with_way_out(each) for each in holding]
+        if (
+            status is None
+            and "stall" not in self.ignored
+            and not any(each.world in self.standstills for each in holding)
+        ):
+            stall = stall_finding(self.job, self.stall_after_s, self._silent(now), self.sources)
+            self.conclusions += [Conclusion(stall)] if stall else []
+        explained = {each.world for each in self.conclusions if each.finding.severity == "error"}
+        return {world: standstill for world, standstill in proved.items() if world in explained}
+
+    def _confirm(self, standstills: dict[World, Standstill], now: float) -> None:
+        sightings, self.standstills = {}, {}
+        for world, standstill in standstills.items():
+            beats = {each: each.state.beat for each in standstill.processes if each.state}
+            picture = {each: (each.operations, standstill.blocks.get(each)) for each in beats}
+            sighting = self._sightings.get(world)
+            if sighting is None or sighting.picture != picture:
+                sighting = _Sighting(picture, now, beats)
+            sightings[world] = sighting
+            renewed = all(beat >= sighting.beats[each] + CONFIRMING_BEATS for each, beat in beats.items())
+            if renewed and (not standstill.undoable or now - sighting.since >= UNDOABLE_SETTLE_S):
+                self.standstills[world] = standstill
+        self._sightings = sightings
+
+    def _holds(self, conclusion: Conclusion, now: float) -> bool:
+        key = _identity(conclusion.finding)
+        if key in self._announced or (conclusion.rests_on_waits and conclusion.world in self.standstills):
+            return True
+        return not conclusion.rests_on_waits and now - self._first_seen[key] >= SETTLE_S
+
+    def _with_way_out(self, conclusion: Conclusion) -> Conclusion:
+        standstill = self.standstills.get(conclusion.world) if conclusion.world else None
+        if standstill and standstill.undoable:
+            conclusion.finding.notes.append(f"devcheck lets the job run on, because {standstill.undoable}")
+        return conclusion
+
+    def _silent(self, now: float) -> set[Process]:
+        """Processes whose agent no longer reports."""
+        for process in self.job.processes:
+            if process.state and not process.is_over and self._beats.get(process, (-1,))[0] != process.state.beat:
+                self._beats[process] = (process.state.beat, now)
+        return {process for process, (_, seen) in self._beats.items() if now - seen > SILENT_S}
+
+    def freeze(self, world: World | None = None) -> None:
+        """What follows is devcheck's or the user's doing, and says nothing about the job."""
+        if world is None:
+            self._all_frozen = True
+        else:
+            self._frozen_worlds.add(world)
+            self._frozen = [each for each in self.conclusions if each.world in self._frozen_worlds]
+
+    def time_out(self, timeout_s: float) -> None:
+        stall = timeout_finding(self.job, timeout_s, self._silent(time.monotonic()), self.sources)
+        errors = [each for each in self.conclusions if each.finding.severity == "error"]
+        warnings = [each for each in self.conclusions if each.finding.severity == "warning"]
+        self.conclusions = [*errors, Conclusion(stall), *warnings]
+        self._announced.pop(_identity(stall), None)
+        self.freeze()
+
+    def announce(self, listener: Listener) -> bool:
+        """Tell what has changed since the last time, and whether anything has."""
+        current = {_identity(finding): finding for finding in reversed(self.findings)}
+        changed = current.keys() != self._announced.keys()
+        for key in self._announced.keys() - current.keys():
+            listener.withdrawn(self._announced[key])
+        for key, finding in reversed(current.items()):
+            if key not in self._announced:
+                listener.found(finding)
+        self._announced = current
+        return changed
