@@ -18,7 +18,11 @@ class Program:
     one_process: bool = False
 
     def source(self):
-        joining = f"dist.init_process_group({self.backend!r})\n" if self.backend and not self.one_process else ""
+        joining = (
+            f"dist.init_process_group({self.backend!r})\ndist.barrier()\n"
+            if self.backend and not self.one_process
+            else ""
+        )
         device = "torch.cuda.set_device(rank)\n" if self.gpus and joining else ""
         start = 'rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])\n' + device + joining
         alone = "torch.cuda.device_count()" if self.one_process else 'int(os.environ["WORLD_SIZE"])'
@@ -29,7 +33,7 @@ def run_table(table, folder):
     for name, program in table.items():
         (folder / name).mkdir()
         (folder / name / "buggy.py").write_text(program.source())
-        settings = f'summary = "test"\nfinding = "stall"\nmin_ranks = {program.ranks}\ndeadline = 100\n'
+        settings = f'summary = "test"\nfinding = "stall"\nmin_ranks = {program.ranks}\ndeadline = 60\n'
         settings += 'parallel = "dp"\n' * program.one_process + "needs_gpus = true\n" * program.gpus
         (folder / name / "scenario.toml").write_text(settings)
     virtual = ["--virtual"] * any(program.gpus for program in table.values())

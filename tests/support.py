@@ -6,7 +6,7 @@ import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 
-DEADLINE_S = 300
+DEADLINE_S = 120
 MARK = "# <-"
 
 PRELUDE = """\
@@ -23,6 +23,7 @@ if __name__ == "__main__":
     store = os.path.abspath(f"store-{{os.getpid()}}")
     def main(rank):
         dist.init_process_group({backend!r}, init_method=f"file://{{store}}", rank=rank, world_size={ranks})
+        dist.barrier()  # or a quick rank may leave before the others have connected
         work(rank)
     workers = [multiprocessing.get_context("fork").Process(target=main, args=(rank,)) for rank in range({ranks})]
     [worker.start() for worker in workers]

@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from . import failures, gpus, groups, vocabulary, waits
 from .groups import Group, Lane
-from .journal import contained, journal
+from .journal import contained, journal, raised_by_signal_handler
 from .operators import NAMES, Operator
 from .patching import hide_from_compiler
 from .threads import ThreadState, Ticket, blocking, process
@@ -74,7 +74,9 @@ def _kernel(operator: Operator) -> Callable[..., Any]:
             state.waiting = [ticket]  # NCCL connects a group at its first collective
         try:
             return redispatch(keyset & _BELOW, *args)
-        except Exception:
+        except Exception as error:
+            if raised_by_signal_handler(error):  # it ran once the operation was under way
+                raise
             call.lane.count -= 1
             if state.issued:
                 state.issued.pop()

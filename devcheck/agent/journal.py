@@ -69,6 +69,8 @@ class Journal:
                 python=sys.version.split()[0],
                 seat={name: os.environ[name] for name in SEAT_VARIABLES if name in os.environ},
             )
+            for where, text in _faults.items():  # of a parent that has forked, too
+                self.write("fault", where=where, traceback=text)
 
     def write(self, kind: str, /, **fields: Any) -> None:
         self.append(encode({"record": kind, **fields}) + b"\n")
@@ -80,7 +82,9 @@ class Journal:
             return
         try:
             complete = os.write(self.descriptor, line) == len(line)
-        except OSError:
+        except OSError as error:
+            if raised_by_signal_handler(error):  # a TimeoutError is an OSError
+                raise
             complete = False
         if not complete:
             self.give_up()
@@ -106,13 +110,14 @@ def encode(value: Any) -> bytes:
 
 _FOLDER = os.environ.get("DEVCHECK_RECORDS", "")
 journal = Journal()
-_reported: set[str] = set()
+_faults: dict[str, str] = {}
 
 
 def report_fault(where: str) -> None:
-    if where not in _reported:
-        _reported.add(where)
-        journal.write("fault", where=where, traceback=traceback.format_exc())
+    if where not in _faults:
+        journal.open()
+        _faults[where] = traceback.format_exc()
+        journal.write("fault", where=where, traceback=_faults[where])
 
 
 def contained(function: Callable[..., T]) -> Callable[..., T | None]:
@@ -123,7 +128,7 @@ def contained(function: Callable[..., T]) -> Callable[..., T | None]:
         try:
             return function(*args, **kwargs)
         except Exception as error:
-            if _raised_by_signal_handler(error):
+            if raised_by_signal_handler(error):
                 raise
             report_fault(function.__name__)
             return None
@@ -131,7 +136,7 @@ def contained(function: Callable[..., T]) -> Callable[..., T | None]:
     return run
 
 
-def _raised_by_signal_handler(error: Exception) -> bool:
+def raised_by_signal_handler(error: Exception) -> bool:
     """A handler of the user's can run, and raise, in the middle of the agent's code."""
     import signal
 

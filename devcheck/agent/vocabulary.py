@@ -178,7 +178,8 @@ def install() -> None:
 def _watch_logging(module: Any) -> None:
     # Lightning syncs a logged value long after the `self.log` that the user should be shown.
     for name in ("_ResultMetric", "ResultMetric"):
-        before(getattr(module, name, None), "__init__", _remember_log_site)
+        if hasattr(module, name):
+            before(getattr(module, name), "__init__", _remember_log_site)
 
 
 def _remember_log_site(_: Any, metadata: Any, *__: Any, **___: Any) -> None:

@@ -30,8 +30,30 @@ ISSUING_METHODS = (
 )
 MOST_RESULTS = 1_000
 
-# Weak, as a Work keeps its tensors alive.
-_handles: weakref.WeakKeyDictionary[Any, Sequence[Ticket]] = weakref.WeakKeyDictionary()
+
+class _Handles:
+    """The operations behind each Work and Future.
+
+    Held weakly, as a Work keeps its tensors alive, and with no callback, which would swallow a KeyboardInterrupt.
+    """
+
+    def __init__(self) -> None:
+        self._entries: dict[int, tuple[weakref.ref, Sequence[Ticket]]] = {}
+        self._sweep_at = MOST_RESULTS
+
+    def get(self, handle: Any) -> Sequence[Ticket]:
+        entry = self._entries.get(id(handle))
+        return entry[1] if entry and entry[0]() is handle else ()
+
+    def put(self, handle: Any, tickets: Sequence[Ticket]) -> None:
+        if tickets and handle is not None:
+            self._entries[id(handle)] = (weakref.ref(handle), tickets)
+        if len(self._entries) > self._sweep_at:
+            self._entries = {key: entry for key, entry in list(self._entries.items()) if entry[0]() is not None}
+            self._sweep_at = MOST_RESULTS + 2 * len(self._entries)
+
+
+_handles = _Handles()
 _results: dict[int, Ticket] = {}  # of functional collectives, by the address of their storage
 
 
@@ -127,8 +149,7 @@ def _issue_from_python(original: Callable[..., Any], /, *args: Any, **kwargs: An
         work = original(*args, **kwargs)
     finally:
         state.issued = outer
-    if tickets and work is not None:
-        _handles[work] = tickets
+    _handles.put(work, tickets)
     return work
 
 
@@ -152,8 +173,7 @@ def _wait(original: Callable[..., Any], handle: Any, /, *args: Any, **kwargs: An
 
 def _derive(original: Callable[..., Any], handle: Any, /, *args: Any, **kwargs: Any) -> Any:
     future = original(handle, *args, **kwargs)
-    if handle in _handles and future is not None:
-        _handles[future] = _handles[handle]
+    _handles.put(future, _handles.get(handle))
     return future
 
 

@@ -8,7 +8,7 @@ from .source import Sources
 
 
 def membership_finding(world: World, sources: Sources) -> Finding | None:
-    if len(set(world.sizes.values())) > 1:
+    if _sizes_differ(world):
         row = world.line(world.whole, "creation", world.whole.members).row(0)
         told = {rank: (call, f"world_size={world.sizes[rank]}") for rank, call in row.items()}
         return _finding("init_process_group", told, "pass the same `world_size` on every rank", sources)
@@ -25,6 +25,16 @@ def membership_finding(world: World, sources: Sources) -> Finding | None:
             help = "call `new_group()` once for each group, on every rank of the job and in the same order"
             return _finding("new_group", told, help, sources)
     return None
+
+
+def is_disputed(group: Group) -> bool:
+    """Whether ranks that disagree on its members meet in the making of this group."""
+    namesakes = [each for each in group.world.groups.values() if each.name == group.name]
+    return _sizes_differ(group.world) or (len(namesakes) > 1 and _collide(namesakes))
+
+
+def _sizes_differ(world: World) -> bool:
+    return len(set(world.sizes.values())) > 1
 
 
 def _creators(group: Group) -> dict[int, Call]:

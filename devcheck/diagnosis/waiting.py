@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from .job import ANY_SOURCE, Job, Operation, Process, World, loosely_matched
 from .lines import Line
+from .membership import is_disputed
 from .seats import holder
 from .source import Sources
 
@@ -175,8 +176,8 @@ class _Prover:
         if needed.one_of and all(self._cannot_come(line, rank) for rank in needed.one_of):
             return needed.one_of
         conflict = None if loosely_matched(line) else line.conflict_at(position)
-        sizes_differ = line.kind == "creation" and len(set(line.group.world.sizes.values())) > 1
-        return () if sizes_differ or (conflict and conflict.fatal) else None
+        disputed = line.kind == "creation" and is_disputed(line.group)
+        return () if disputed or (conflict and conflict.fatal) else None
 
     def _cannot_come(self, line: Line, rank: int) -> bool:
         process = holder(self.job, line.group.world, rank)

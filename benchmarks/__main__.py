@@ -1,0 +1,19 @@
+"""`python benchmarks [NAME…]` prints the figures of docs/benchmarks.md: medians, with the range in brackets."""
+
+import importlib
+import os
+import sys
+import tempfile
+
+NAMES = ["verdict"]
+sys.path[0] = os.path.abspath(sys.path[0])
+
+print("| figure | devcheck | beside |\n|---|---|---|")
+for name in sys.argv[1:] or NAMES:
+    if name not in NAMES:
+        sys.exit(f"no benchmark is named {name}: there are {', '.join(NAMES)}")
+    benchmark = importlib.import_module(name)
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        benchmark.main()
+        os.chdir("/")
