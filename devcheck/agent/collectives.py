@@ -5,6 +5,7 @@ At the dispatcher nothing slips by: aliases, DDP's C++ reducer, object and funct
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 from collections.abc import Callable
@@ -27,7 +28,8 @@ class Call(NamedTuple):
     line: bytes  # the whole record of issuing it once more
     lane: Lane
     sync: bool
-    on_stream: bool
+    on_stream: bool  # real NCCL
+    emulated: bool  # virtual NCCL
 
 
 _calls: dict[tuple, Call] = {}
@@ -73,6 +75,8 @@ def _kernel(operator: Operator) -> Callable[..., Any]:
         if call.on_stream and ticket[1] == 0 and operator.name not in ("send", "recv"):
             state.waiting = [ticket]  # NCCL connects a group at its first collective
         try:
+            if call.emulated and gpus.virtual:
+                return gpus.virtual.serve_nccl(operator, args, ticket, functools.partial(redispatch, keyset & _BELOW))
             return redispatch(keyset & _BELOW, *args)
         except Exception as error:
             if raised_by_signal_handler(error):  # it ran once the operation was under way
@@ -121,9 +125,12 @@ def _issue(operator: Operator, args: tuple) -> tuple[ThreadState, Call, Ticket] 
 def _define(group: Group, signature: dict[str, Any], spot: dict[str, Any], device: str | None) -> Call:
     if len(_calls) >= MOST_CALLS:
         _calls.clear()
-    on_stream = gpus.is_real_nccl(group.backend, device)
-    if on_stream:
+    has_nccl = gpus.has_nccl(group.backend)
+    on_stream = has_nccl and device != "cpu" and not gpus.virtual
+    if has_nccl and device != "cpu":
         signature["tag"] = 0  # NCCL has no tags
+    if signature["operation"] != "barrier":
+        gpus.record_collective(device)
     if signature["operation"] in ("send", "recv"):
         lane = group.lane(on_stream, signature["operation"], signature.get("peer"), signature["tag"])
     else:
@@ -132,4 +139,4 @@ def _define(group: Group, signature: dict[str, Any], spot: dict[str, Any], devic
         process.queued_lanes.add(lane.id)
     number = len(_calls)
     journal.write("call", id=number, group=group.id, lane=lane.id, on_stream=on_stream, signature=signature, spot=spot)
-    return Call(b"%d\n" % number, lane, signature["sync"], on_stream)
+    return Call(b"%d\n" % number, lane, signature["sync"], on_stream, has_nccl and bool(gpus.virtual))

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import re
 import sys
 import traceback
 from typing import Any
 
-from . import stacks
+from . import placement, stacks
+from .journal import contained
+from .patching import before
 
 MOST_MESSAGE, MOST_TRACEBACK = 2_000, 20_000
+
+_from_replicas: dict[str, dict[str, Any]] = {}
 
 
 def chain(error: BaseException | None) -> list[BaseException]:
@@ -27,7 +32,28 @@ def message(error: BaseException) -> str:
         return ""
 
 
+def install(torch: Any) -> None:
+    before(torch._utils.ExceptionWrapper, "__init__", _remember_replicas_error)
+
+
+def _remember_replicas_error(_: Any, exc_info: Any = None, where: str = "") -> None:
+    """DataParallel raises a new error in the main thread, without the replica's frames."""
+    error = sys.exc_info()[1]
+    if where.startswith("in replica") and error is not None:
+        _from_replicas[where] = describe(error)
+
+
 def describe(error: BaseException) -> dict[str, Any]:
+    relayed = re.match(r"Caught \w+ (in replica \d+ on device \d+)", message(error))
+    own = _describe(error)
+    if not relayed or relayed[1] not in _from_replicas:
+        return own
+    original = _from_replicas[relayed[1]]
+    frames = [frame for frame in original["frames"] if stacks.is_users_file(frame[0])] + own["frames"]
+    return {**original, "frames": frames, "traceback": own["traceback"]}
+
+
+def _describe(error: BaseException) -> dict[str, Any]:
     raised = list(traceback.walk_tb(error.__traceback__))[::-1]
     # An exception on its way up has not yet passed through the callers of the frame that holds it.
     callers = [(frame, None) for frame in stacks.walk(raised[-1][0].f_back)] if raised else []
@@ -38,6 +64,7 @@ def describe(error: BaseException) -> dict[str, Any]:
         "frames": stacks.user_frames([*raised, *callers]),
         "traceback": text[-MOST_TRACEBACK:],
         "causes": [f"{type(cause).__name__}: {message(cause)}" for cause in chain(error)[1:]],
+        "misplaced": contained(placement.explain)(error.__cause__ or error),
     }
 
 

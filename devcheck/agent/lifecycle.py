@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import faulthandler
 import os
 import sys
@@ -11,7 +12,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from . import failures, monitor, stacks
+from . import failures, gpus, monitor, stacks
 from .journal import contained, journal
 from .patching import after_import, before, wrap
 
@@ -22,6 +23,7 @@ LAUNCHERS = {
 PACKAGES = ("torch", "lightning", "pytorch_lightning", "torchmetrics", "transformers", "accelerate")
 TEARDOWN_PAUSE_S = 0.02
 
+before_exit: list[Callable[[], None]] = []
 _last_exit: dict[str, Any] = {}
 _fault_files: list[int] = []
 
@@ -138,9 +140,13 @@ def _exiting() -> None:
 
 
 def _record_exit() -> None:
+    for finish in before_exit:
+        with contextlib.suppress(RuntimeError):  # a peer has gone, which the records show
+            finish()
     if journal.is_open:
         if monitor.is_running():
             monitor.stop()
+            gpus.survey()
             record_versions()
         journal.write("exit", time=time.monotonic(), **_last_exit)
 

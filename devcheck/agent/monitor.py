@@ -12,7 +12,7 @@ import time
 from types import FrameType
 from typing import Any
 
-from . import stacks
+from . import gpus, stacks
 from .journal import contained, journal
 from .threads import process
 
@@ -61,6 +61,8 @@ def _watch(stopping: threading.Event) -> None:
         waiting = still and (bool(position[1]) or (busy and bool(process.queued)))
         if waiting or was_waiting or beat % TICKS_BETWEEN_STATES == 1 or (still and _joined_child(_main_frame())):
             journal.publish({**_state(waiting, busy), "beat": beat, "operations": position[0], "still_s": now - since})
+        if beat % TICKS_BETWEEN_STATES == 0:
+            gpus.survey(frame=_main_frame())
         if waiting and not was_waiting:
             _flush_output()
         was_waiting = waiting

@@ -35,6 +35,10 @@ def owner(frame: FrameType) -> int:
     return found
 
 
+def is_users_file(file: str) -> bool:
+    return _owners.get(file, USER) == USER
+
+
 def _classify(file: str, module: str) -> int:
     package = module.partition(".")[0]
     if package == "_devcheck":

@@ -31,7 +31,14 @@ def _watch_groups(c10d: Any) -> None:
 
 
 def _watch_torch(torch: Any) -> None:
-    from . import vocabulary
+    from . import failures, gpus, vocabulary
 
+    if os.environ.get("DEVCHECK_VIRTUAL_GPUS"):
+        from ..virtual import startup
+
+        startup.install()
+    elif torch.version.cuda:
+        gpus.install(torch)
     lifecycle.torch_imported()
+    failures.install(torch)
     vocabulary.install()

@@ -57,10 +57,13 @@ _handles = _Handles()
 _results: dict[int, Ticket] = {}  # of functional collectives, by the address of their storage
 
 
+def issuing_methods() -> list[str]:
+    return [name for name in dir(dist.ProcessGroup) if name.startswith(ISSUING_METHODS)]
+
+
 def install() -> None:
-    for name in dir(dist.ProcessGroup):
-        if name.startswith(ISSUING_METHODS):
-            wrap(dist.ProcessGroup, name, _issue_from_python)
+    for name in issuing_methods():
+        wrap(dist.ProcessGroup, name, _issue_from_python)
     for handle in (dist.Work, torch._C.Future):
         wrap(handle, "wait", _wait)
     wrap(dist.Work, "get_future", _derive)

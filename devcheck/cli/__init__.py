@@ -5,7 +5,7 @@ import sys
 import typer
 
 from ..errors import DevcheckError
-from . import list_scenarios, run, watch
+from . import list_scenarios, probe, run, watch
 
 app = typer.Typer(
     help="Reproduce and diagnose multi-device bugs in PyTorch and Lightning.",
@@ -18,6 +18,7 @@ app = typer.Typer(
 app.command("list")(list_scenarios.list_scenarios)
 app.command()(run.run)
 app.command(context_settings={"allow_interspersed_args": False})(watch.watch)
+app.command()(probe.probe)
 
 
 def main() -> None:

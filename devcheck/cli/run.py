@@ -20,6 +20,9 @@ def run(
     every: Annotated[bool, typer.Option("--all", help="Run every built-in scenario.")] = False,
     ranks: Annotated[int | None, typer.Option(metavar="N", min=1, max=8, help="Ranks or GPUs.  [default: 2]")] = None,
     path: Annotated[Path | None, typer.Option(help="Run only this path.")] = None,
+    virtual: Annotated[
+        bool | None, typer.Option("--virtual/--real", help="Which GPUs.  [default: real ones where there are enough]")
+    ] = None,
     json_file: options.JsonFile = None,
     out: options.OutFolder = None,
 ) -> None:
@@ -41,7 +44,7 @@ def run(
         with (
             closing(Signals()) as signals,
             terminal.progress() as progress,
-            closing(ScenarioRunner(run_folder, signals, progress)) as runner,
+            closing(ScenarioRunner(run_folder, signals, progress, virtual)) as runner,
         ):
             for each in scenarios:
                 folder.save(run_folder, saved)

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from ..report.run import Outcome
 
 Command = Annotated[list[str] | None, typer.Argument(metavar="-- COMMAND...", help="What to run, unmodified.")]
+VirtualGpus = Annotated[int | None, typer.Option(metavar="N", min=1, max=64, help="Run CUDA code on N virtual GPUs.")]
 Timeout = Annotated[float | None, options.seconds("End the job after this long.")]
 Grace = Annotated[float, options.seconds("How long a job that is told to end may take to save.")]
 StallAfter = Annotated[float, options.seconds("Note a wait that lasts this long.")]
@@ -19,6 +20,7 @@ Ignore = Annotated[list[str] | None, typer.Option(metavar="CODE", help="Do not r
 
 def watch(
     command: Command = None,
+    virtual_gpus: VirtualGpus = None,
     timeout: Timeout = None,
     grace: Grace = 30,
     stall_after: StallAfter = 60,
@@ -37,7 +39,7 @@ def watch(
 
     command = command or []
     watched.require(command)
-    limits = Limits(timeout, grace, stall_after, known_codes(ignore))
+    limits = Limits(timeout, grace, stall_after, known_codes(ignore), virtual_gpus)
     options.require_writable(json_file)
     run_folder, run, terminal = folder.create(out), folder.new_run("watch", command), Terminal()
     folder.save(run_folder, run)
@@ -65,6 +67,8 @@ def known_codes(codes: list[str] | None) -> frozenset[str]:
 def exit_status(outcome: "Outcome", strict: bool) -> int:
     if outcome.stopped in ("SIGINT", "SIGTERM"):
         return 130 if outcome.stopped == "SIGINT" else 143
+    if outcome.beyond_emulation:
+        return 2
     failing = ("error", "warning") if strict else ("error",)
     if outcome.stopped or any(finding.severity in failing for finding in outcome.findings):
         return 1

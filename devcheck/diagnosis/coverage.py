@@ -1,6 +1,7 @@
 """What devcheck could not see. A job with such a gap is never called clean."""
 
 from . import wording
+from .emulation import limit_met
 from .job import Job, World
 
 _LOOPBACK = ("localhost", "127.", "::1", "[::1]")
@@ -9,7 +10,7 @@ _WHY_UNSEEN = "`python -I`, `-E` or `-S`, or a reset PYTHONPATH, keeps devcheck'
 
 def gaps(job: Job, unobserved: list[str]) -> list[str]:
     """`unobserved` names the processes that loaded torch without the agent."""
-    found = []
+    found = [limit] if (limit := limit_met(job)) else []
     if job.faults:
         found.append(f"devcheck's agent failed in `{job.faults[0].where}`, so this job was not fully checked")
     elif any(process.blind for process in job.processes):

@@ -5,6 +5,7 @@ import signal
 from typing import NamedTuple
 
 from . import wording
+from .emulation import lacks_gpu
 from .findings import Finding, finding
 from .job import Process
 from .records import Failure, Stack
@@ -78,6 +79,8 @@ def crash_finding(deaths: list[Death], waiters: list[int], sources: Sources) -> 
         help = "fix this error first: what the other ranks print after it is fallout"
         if not waiters:
             help = "fix this error; its whole traceback is in the report"
+        if lacks_gpu(first.failure):
+            help = "this needs more GPUs than it found: run it on the CPU with `devcheck watch --virtual-gpus N -- …`"
         notes = [f"it follows {cause.splitlines()[0]}" for cause in first.failure.causes[-1:]]
         frames, label = first.failure.frames, f"raised {first.failure.type}"
     else:

@@ -42,6 +42,9 @@ class Process:
     unwound: r.Failure | None = None  # the last error that it issued an operation under
     failed: list[Operation] = field(default_factory=list)  # the operations of its last wait that raised
     timed_out: bool = False  # that wait did
+    refused: Call | None = None  # its last call that the backend rejected
+    gpus: dict[str, dict[str, r.GpuRecord]] = field(default_factory=dict)  # by event and UUID
+    seen_on: dict[str, r.GpuRecord] = field(default_factory=dict)  # by NVML
     blind: bool = False  # its records have a gap
     groups: dict[int, Group] = field(default_factory=dict)
     lanes: dict[int, tuple[Line, int]] = field(default_factory=dict)
@@ -50,6 +53,10 @@ class Process:
     @property
     def pid(self) -> int:
         return self.header.pid
+
+    @property
+    def contexts(self) -> dict[str, r.GpuRecord]:
+        return {**self.seen_on, **self.gpus.get("context", {})}
 
     @property
     def is_over(self) -> bool:
@@ -119,7 +126,9 @@ class World:
 
 
 class Job:
-    def __init__(self) -> None:
+    def __init__(self, virtual: bool = False) -> None:
+        self.virtual = virtual
+        self.notices: dict[str, None] = {}
         self.processes: list[Process] = []
         self.worlds: list[World] = []
         self.versions: dict[str, str] = {}
@@ -211,6 +220,7 @@ class Job:
                 process.operations += 1
             case r.RefusedRecord():
                 for line, rank, position in process.operations_of([record.ticket]):
+                    process.refused = line.call(rank, position)
                     line.remove(rank, position)
             case r.FailedRecord():
                 process.failed = process.operations_of(record.tickets)
@@ -225,12 +235,17 @@ class Job:
                 self._note_spot(record.spot)
             case r.CrashRecord():
                 process.crash = process.crash or record
-                self._note_files(record.failure.frames)
+                self._note_spot(r.Spot(unwinding=record.failure))
             case r.ExitRecord():
                 process.exit = record
                 self._note_spot(r.Spot(record.frames, unwinding=record.unwinding))
             case r.EndedRecord():
                 self.ended(process.node, record)
+            case r.GpuRecord():
+                process.gpus.setdefault(record.event, {}).setdefault(record.uuid, record)
+                self._note_files(record.frames)
+            case r.NoticeRecord():
+                self.notices[record.text] = None
             case r.FaultRecord():
                 self.faults.append(record)
                 process.blind = True
@@ -283,6 +298,8 @@ class Job:
 
     def _note_spot(self, spot: r.Spot) -> None:
         self._note_files(spot.frames + spot.logged_at + (spot.unwinding.frames if spot.unwinding else ()))
+        if spot.unwinding and spot.unwinding.misplaced and spot.unwinding.misplaced.origin:
+            self.files.add(spot.unwinding.misplaced.origin.file)
 
     def _note_files(self, frames: r.Stack) -> None:
         self.files.update(frame.file for frame in frames)

@@ -1,6 +1,6 @@
 """The records that the agent and the supervisor write. A bare number among them issues that `CallRecord` once more."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -15,12 +15,27 @@ Stack = tuple[Frame, ...]  # innermost first
 Ticket = tuple[int, int]  # one issued operation: its lane, and its position there
 
 
+class Misplaced(Struct, frozen=True):
+    """The tensor that an error about devices is most likely about."""
+
+    device: str
+    other: str = ""  # the device that it met
+    how: str = ""  # the call that put it there,
+    origin: Frame | None = None  # and where
+    name: str = ""
+    why: str = ""  # what kind of holder kept it from being moved
+    holder: str = ""
+    holder_type: str = ""
+    in_replica: bool = False
+
+
 class Failure(Struct, frozen=True):
     type: str
     message: str
     frames: Stack
     traceback: str
     causes: tuple[str, ...] = ()
+    misplaced: Misplaced | None = None
 
 
 class Spot(Struct, frozen=True):
@@ -162,6 +177,22 @@ class EndedRecord(Record, tag="ended"):
     frames: Stack = ()
 
 
+class GpuRecord(Record, tag="gpu"):
+    """The first time that a process has a context on a GPU, works on it, or uses it in a collective."""
+
+    event: Literal["context", "working", "collective"]
+    uuid: str
+    index: int | None = None  # as in `cuda:N`
+    name: str = ""
+    number: int | None = None  # on the node
+    how: str = ""
+    frames: Stack = ()
+
+
+class NoticeRecord(Record, tag="notice"):
+    text: str
+
+
 class FaultRecord(Record, tag="fault"):
     """An error of the agent's own."""
 
@@ -187,6 +218,8 @@ AnyRecord = (
     | CrashRecord
     | ExitRecord
     | EndedRecord
+    | GpuRecord
+    | NoticeRecord
     | FaultRecord
 )
 

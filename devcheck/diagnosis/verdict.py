@@ -3,13 +3,16 @@
 from dataclasses import dataclass, field
 
 from . import wording
+from .contexts import stray_contexts
 from .crashes import Death, crash_finding, death_of, is_transport_error
 from .deadlocks import cycle_finding, find_cycle
 from .divergence import divergence_finding, first_divergence
+from .emulation import limit_met
 from .findings import Finding
 from .job import Job, Operation, Process, World, loosely_matched
 from .lines import Line
 from .membership import membership_finding
+from .placement import placement_finding
 from .seats import holder
 from .source import Sources
 from .waiting import Block, Standstill, has_gone, need, standstills
@@ -36,6 +39,8 @@ def diagnose(job: Job, sources: Sources, status: int | None = None) -> Verdict:
     """`status` is the command's, once it has ended."""
     job.check()
     verdict = Verdict(standstills=standstills(job, sources))
+    if limit_met(job):  # whatever follows is its fallout
+        return verdict
     claimed: set[Process] = set()
     for world in job.worlds:
         seated = [process for rank in range(world.size) if (process := holder(job, world, rank))]
@@ -44,6 +49,7 @@ def diagnose(job: Job, sources: Sources, status: int | None = None) -> Verdict:
             verdict.conclusions += _of_world(job, world, seated, verdict.standstills.get(world), sources, status)
     if status and not verdict.conclusions:
         verdict.conclusions = _of_loners(job, claimed, sources)
+    verdict.conclusions += [Conclusion(each) for each in stray_contexts(job, sources, final=status is not None)]
     distinct = {(each.finding.code, each.finding.summary): each for each in reversed(verdict.conclusions)}
     verdict.conclusions = [each for each in verdict.conclusions if each in distinct.values()][:MOST_CONCLUSIONS]
     return verdict
@@ -214,7 +220,10 @@ def _crashes(deaths: list[Death], waiters: list[int], world: World | None, sourc
         # Once a rank is dead its launcher kills the others.
         if death.failure or not by_cause or (cause in by_cause and death.frames and death.status != -9):
             by_cause.setdefault(cause, []).append(death)
-    return [Conclusion(crash_finding(same, waiters, sources), world) for same in by_cause.values()]
+    return [
+        Conclusion(placement_finding(same, sources) or crash_finding(same, waiters, sources), world)
+        for same in by_cause.values()
+    ]
 
 
 def _hang(job: Job, world: World, held: dict[int, Block], sources: Sources) -> Conclusion | None:

@@ -2,9 +2,10 @@
 
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from ..diagnosis.findings import Finding
+from ..diagnosis.occupancy import Survey
 
 FORMAT = 1
 
@@ -16,6 +17,19 @@ class RankText(Struct):
     text: str
 
 
+class Holding(Struct):
+    rank: int | None  # None for a process that is no rank
+    gpu: int
+    used_bytes: int | None = None  # the most that NVML showed
+    own: bool | None = None
+
+
+class GpuTable(Struct):
+    kind: Literal["none", "virtual", "real"] = "none"
+    holdings: list[Holding] = []
+    unknowns: list[str] = []
+
+
 class Outcome(Struct, kw_only=True):
     """What came of one watched job."""
 
@@ -23,7 +37,9 @@ class Outcome(Struct, kw_only=True):
     status: int | None = None  # the command's own
     stopped: Literal["", "proof", "timeout", "SIGINT", "SIGTERM"] = ""
     gaps: list[str] = []  # what devcheck could not check
+    beyond_emulation: bool = False  # the first gap is a limit of the virtual GPUs
     notices: list[str] = []
+    gpus: GpuTable = field(default_factory=GpuTable)
     ranks: int = 0
     collectives: int = 0
     seconds: float = 0
@@ -48,10 +64,11 @@ class ScenarioResult(Struct, kw_only=True):
 
 class Run(Struct, kw_only=True):
     format: int = FORMAT
-    kind: Literal["watch", "run"]
+    kind: Literal["watch", "run", "probe"]
     command: list[str]
     started: str
     finished: bool = False
     versions: dict[str, str] = {}
     outcome: Outcome | None = None
+    survey: Survey | None = None
     scenarios: list[ScenarioResult] = []

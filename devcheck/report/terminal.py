@@ -11,11 +11,13 @@ from rich.text import Text
 
 from ..diagnosis import wording
 from ..diagnosis.findings import Finding
-from . import diagnostic
+from ..diagnosis.occupancy import Survey
+from . import diagnostic, gpu_table
 from .run import Outcome, ScenarioResult
 from .text import one_line, printable
 
 STATUS_COLOURS = {"reproduced": "green", "not-affected": "cyan", "skipped": "yellow", "failed": "bold red"}
+ABOUT_GPUS = ("stray-context", "duplicate-device")
 ENDINGS = {
     "proof": "stopped the job, which could not go on",
     "timeout": "stopped the job at its timeout",
@@ -53,9 +55,13 @@ class Terminal:
     def conclude(self, outcome: Outcome, saved: str) -> None:
         for notice in outcome.notices:
             self.say(notice)
+        if any(finding.code in ABOUT_GPUS for finding in outcome.findings):
+            self._grid(gpu_table.rows(outcome.gpus))
+        for unknown in outcome.gpus.unknowns:
+            self.say(unknown)
         for gap in outcome.gaps:
             self.say(gap, "bold yellow")
-        if outcome.gaps and not outcome.findings and not outcome.stopped:
+        if outcome.beyond_emulation or (outcome.gaps and not outcome.findings and not outcome.stopped):
             return
         if outcome.findings and not outcome.stopped:  # the job's own output may have buried it
             self._print(Text.assemble(("devcheck: ", "bold"), diagnostic.headline(outcome.findings[0])))
@@ -63,6 +69,8 @@ class Terminal:
 
     def scenario(self, result: ScenarioResult) -> None:
         self._print(Text.assemble((one_line(result.name), "bold"), f": {one_line(result.summary)}"))
+        if ran := result.buggy or result.fixed:
+            self._print(f"  {wording.count(result.ranks, 'rank')}{gpu_table.USED[ran.gpus.kind] or ', on the CPU'}")
         for name, outcome in (("buggy", result.buggy), ("fixed", result.fixed)):
             for finding in outcome.findings if outcome else []:
                 self._print(Text(f"\nthe {name} path:\n") + diagnostic.render(finding))
@@ -76,11 +84,36 @@ class Terminal:
         reason = f": {one_line(result.reason)}" if result.reason else ""
         self._print(Text.assemble("  ", (result.status, STATUS_COLOURS[result.status]), reason, "\n"))
 
+    def _grid(self, rows: list[list[str]]) -> None:
+        if len(rows) > 1:
+            table = Table(*rows[0], box=None)
+            for row in rows[1:]:
+                table.add_row(*(Text(one_line(cell)) for cell in row))
+            self._print(table)
+
+    def survey(self, survey: Survey, outcome: Outcome, versions: dict[str, str]) -> None:
+        self._print(", ".join(f"{name} {version}" for name, version in {**versions, **outcome.versions}.items()))
+        if survey.driver is None and not survey.unknowns:
+            self._print("no NVIDIA driver, so no GPUs; `devcheck watch --virtual-gpus N` runs GPU scripts without one")
+        elif survey.driver:
+            self._print(f"NVIDIA driver {one_line(survey.driver)}, {wording.count(len(survey.gpus), 'GPU')}")
+        for line in gpu_table.survey_lines(survey):
+            self._print(one_line(line))
+        for finding in outcome.findings:
+            self.found(finding)
+        for unknown in survey.unknowns:
+            self._print(Text(one_line(unknown), "yellow"))
+        if survey.gpus and not outcome.findings and not survey.unknowns:
+            self._print("no rank is on a GPU that is not its own")
+
     def table(self, results: list[ScenarioResult]) -> None:
-        table = Table("scenario", "status", "buggy path", "fixed path", box=None, pad_edge=False)
+        table = Table("scenario", "status", "buggy path", "fixed path", "GPUs", box=None, pad_edge=False)
         for result in results:
             buggy, fixed = (Text(one_line(brief(path))) for path in (result.buggy, result.fixed))
-            table.add_row(Text(one_line(result.name)), Text(result.status, STATUS_COLOURS[result.status]), buggy, fixed)
+            gpus = ran.gpus.kind if (ran := result.buggy or result.fixed) else "-"
+            table.add_row(
+                Text(one_line(result.name)), Text(result.status, STATUS_COLOURS[result.status]), buggy, fixed, gpus
+            )
         self._print(table)
 
 
@@ -89,7 +122,7 @@ def tally(outcome: Outcome) -> str:
     counts = [wording.count(severities.count(each), each) for each in dict.fromkeys(severities)]
     seen = f"{wording.count(outcome.ranks, 'rank')}, {wording.count(outcome.collectives, 'collective')}"
     failed = f", but the command exited with {outcome.status}" if outcome.status and not outcome.stopped else ""
-    return ", ".join(counts) or f"no findings ({seen}){failed}"
+    return (", ".join(counts) or f"no findings ({seen}){failed}") + gpu_table.USED[outcome.gpus.kind]
 
 
 def comparison(result: ScenarioResult) -> list[tuple[str, str]]:

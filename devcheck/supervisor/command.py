@@ -30,7 +30,7 @@ def watch(
     records.mkdir(0o700)
     supervision = Supervision(records, os.getcwd(), limits, signals)
     try:
-        root = signals.spawn(command, agent_environment(records))
+        root = signals.spawn(command, agent_environment(records, limits.virtual_gpus))
     except OSError as error:
         raise DevcheckError(f"cannot run {command[0]}: {error.strerror}") from None
 

@@ -1,11 +1,12 @@
 """The run folder, which only its owner can read."""
 
+import contextlib
 import os
 import platform
 import sys
 import tempfile
 from datetime import datetime, timezone
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,14 @@ def new_run(kind: Any, command: list[str]) -> Run:
     versions = {"devcheck": version("devcheck"), "system": platform.platform()}
     words = [os.fsencode(word).decode(errors="replace") for word in command or ["devcheck", *sys.argv[1:]]]
     return Run(kind=kind, command=words, started=datetime.now(timezone.utc).isoformat(), versions=versions)
+
+
+def installed_versions() -> dict[str, str]:
+    found = {"python": platform.python_version()}
+    for name in ("torch", "lightning", "pytorch-lightning", "torchmetrics", "transformers", "accelerate"):
+        with contextlib.suppress(PackageNotFoundError):
+            found[name] = version(name)
+    return found
 
 
 def save(folder: Path, run: Run) -> None:

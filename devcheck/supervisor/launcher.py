@@ -26,8 +26,8 @@ class Interrupted(Exception):
 
 
 class Launcher:
-    def __init__(self, scratch: Path, signals: Signals, environment: dict[str, str] | None = None) -> None:
-        self._scratch, self._signals = scratch, signals
+    def __init__(self, scratch: Path, signals: Signals, virtual: bool) -> None:
+        self._scratch, self._signals, self._virtual = scratch, signals, virtual
         scratch.mkdir(0o700)
         own_input, self._requests = os.pipe()
         self._answers, own_output = os.pipe()
@@ -37,31 +37,38 @@ class Launcher:
             "NCCL_SOCKET_IFNAME": "lo",
             "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # asking the driver instead would spoil the forks
         }
-        outer = {name: value for name, value in tree.agent_environment(scratch).items() if not _places_a_rank(name)}
+        outer = {
+            name: value
+            for name, value in tree.agent_environment(scratch, int(virtual)).items()
+            if not _places_a_rank(name)
+        }
+        if virtual:
+            outer.pop("CUDA_VISIBLE_DEVICES", None)  # it is about the real ones
         actions = [
             (os.POSIX_SPAWN_DUP2, own_input, 0),
             (os.POSIX_SPAWN_DUP2, own_output, 1),
             (os.POSIX_SPAWN_OPEN, 2, scratch / "server.log", os.O_WRONLY | os.O_CREAT, 0o600),
         ]
         command = [sys.executable, str(Path(__file__).with_name("fork_server.py"))]
-        pid = signals.spawn(command, {**outer, **settings, **(environment or {})}, file_actions=actions, setsid=True)
+        pid = signals.spawn(command, {**outer, **settings}, file_actions=actions, setsid=True)
         self._server = psutil.Process(pid)
         os.close(own_input)
         os.close(own_output)
 
-    def run(
-        self, script: Path, processes: int, folder: Path, deadline_s: float, environment: dict[str, str]
-    ) -> Outcome:
+    def run(self, script: Path, processes: int, folder: Path, deadline_s: float, gpus: int) -> Outcome:
         """`folder` gets the records, and `rank-N.log` with each rank's output."""
         records, work = folder / "records", self._scratch / "work"
         for each in (folder, records, work):
             each.mkdir(0o700)
-        shared = {**environment, "DEVCHECK_RECORDS": str(records), "DEVCHECK_STORE": str(work / ".store")}
+        limits = Limits(deadline_s, GRACE_S, virtual_gpus=gpus if self._virtual else None)
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus)))).split(",")[:gpus]
+        chosen = {"DEVCHECK_VIRTUAL_GPUS": str(gpus)} if self._virtual else {"CUDA_VISIBLE_DEVICES": ",".join(visible)}
+        shared = {**chosen, "DEVCHECK_RECORDS": str(records), "DEVCHECK_STORE": str(work / ".store")}
         ranks = [
             {"environment": {**shared, **_seat(rank, processes)}, "log": str(folder / f"rank-{rank}.log")}
             for rank in range(processes)
         ]
-        supervision = Supervision(records, str(script.parent), Limits(deadline_s, GRACE_S), self._signals)
+        supervision = Supervision(records, str(script.parent), limits, self._signals)
         try:
             outcome = supervision.follow(self._ask({"script": str(script), "folder": str(work), "ranks": ranks}))
         finally:
@@ -97,9 +104,7 @@ class Launcher:
 
 def _places_a_rank(name: str) -> bool:
     """A scenario inside someone's cluster job is not a part of that job."""
-    return name in ("RANK", "LOCAL_RANK", "NODE_RANK") or name.startswith(
-        ("SLURM_", "TORCHELASTIC_", "DEVCHECK_VIRTUAL")
-    )
+    return name in ("RANK", "LOCAL_RANK", "NODE_RANK") or name.startswith(("SLURM_", "TORCHELASTIC_"))
 
 
 def _seat(rank: int, size: int) -> dict[str, str]:

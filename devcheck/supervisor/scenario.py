@@ -18,6 +18,8 @@ class Settings(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
     summary: Annotated[str, msgspec.Meta(min_length=1)]
     finding: str
     parallel: Literal["ddp", "dp"] = "ddp"  # a process for each rank, or one process with a GPU for each
+    needs_gpus: bool = False
+    spare_gpus: Annotated[int, msgspec.Meta(ge=0, le=MOST_RANKS)] = 0  # beyond one for each rank
     min_ranks: Annotated[int, msgspec.Meta(ge=1, le=MOST_RANKS)] = 2
     tolerance: Annotated[float, msgspec.Meta(ge=0)] = 1e-5
     deadline: Annotated[float, msgspec.Meta(gt=0, le=86_400)] = 120

@@ -2,8 +2,11 @@
 
 import contextlib
 import difflib
+import functools
 import json
 import math
+import subprocess
+import sys
 import tempfile
 import tokenize
 from collections.abc import Callable
@@ -12,9 +15,9 @@ from typing import Any
 
 from ..diagnosis import wording
 from ..report.run import Outcome, RankText, ScenarioResult
-from . import comparison
+from . import comparison, nvml
 from .launcher import Launcher
-from .scenario import Scenario
+from .scenario import Scenario, Settings
 from .signals import Signals
 
 RESULT_PREFIX = "result:"
@@ -22,12 +25,24 @@ LOG_TAIL_CHARACTERS = 8_000
 
 
 class ScenarioRunner:
-    def __init__(self, run_folder: Path, signals: Signals, progress: Callable[[str], None]) -> None:
+    def __init__(
+        self, run_folder: Path, signals: Signals, progress: Callable[[str], None], virtual: bool | None
+    ) -> None:
+        """`virtual` is None to use real GPUs where there are enough."""
         self._folder, self._signals, self._progress = run_folder, signals, progress
-        self._launcher = Launcher(run_folder / "scratch", signals)
+        self._virtual = virtual
+        self._launchers: dict[bool, Launcher] = {}
 
     def close(self) -> None:
-        self._launcher.close()
+        for launcher in self._launchers.values():
+            launcher.close()
+
+    def _launcher(self, virtual: bool) -> Launcher:
+        if virtual not in self._launchers:
+            self._launchers[virtual] = Launcher(
+                self._folder / f"scratch-{len(self._launchers)}", self._signals, virtual
+            )
+        return self._launchers[virtual]
 
     def run(self, scenario: Scenario, ranks: int, paths: list[str]) -> ScenarioResult:
         settings = scenario.settings
@@ -36,12 +51,18 @@ class ScenarioRunner:
         if ranks < settings.min_ranks or not scripts:
             result.reason = f"it needs at least {settings.min_ranks} ranks" if scripts else "it has no fixed path"
             return result
+        wanted = _gpus(settings, ranks)
+        lacking = wanted > 0 and not self._virtual and wanted > real_gpus()
+        if lacking and self._virtual is False:
+            result.reason = f"it needs {wording.count(wanted, 'real GPU')}, and this machine has {real_gpus()}"
+            return result
+        launcher = self._launcher(lacking or (wanted > 0 and bool(self._virtual)))
         folder = Path(tempfile.mkdtemp(prefix=f"{scenario.name}-", dir=self._folder))
         reference = scenario.script("fixed") or scripts["buggy"]
-        single = self._run_path(scenario, "single-process", reference, 1, folder, None)
+        single = self._run_path(launcher, scenario, "single-process", reference, 1, folder, None)
         result.expected, result.diff = single.result, _diff(scenario)
         for path, script in scripts.items():
-            setattr(result, path, self._run_path(scenario, path, script, ranks, folder, single.result))
+            setattr(result, path, self._run_path(launcher, scenario, path, script, ranks, folder, single.result))
         single.difference = 0
         problem = comparison.flaw(single, settings)
         result.status, result.reason = comparison.judge(result.buggy, result.fixed, settings)
@@ -54,11 +75,12 @@ class ScenarioRunner:
         return result
 
     def _run_path(
-        self, scenario: Scenario, path: str, script: Path, ranks: int, folder: Path, expected: Any
+        self, launcher: Launcher, scenario: Scenario, path: str, script: Path, ranks: int, folder: Path, expected: Any
     ) -> Outcome:
         self._progress(f"{scenario.name}: {path} path, {wording.count(ranks, 'rank')}")
         processes = ranks if scenario.settings.parallel == "ddp" else 1
-        outcome = self._launcher.run(script, processes, folder / path, scenario.settings.deadline, {})
+        gpus = _gpus(scenario.settings, ranks)
+        outcome = launcher.run(script, processes, folder / path, scenario.settings.deadline, gpus)
         logs = {rank: _read(folder / path / f"rank-{rank}.log") for rank in range(processes)}
         outcome.logs = [RankText(who, text[-LOG_TAIL_CHARACTERS:]) for who, text in wording.fold(logs, str) if text]
         # Any rank may print the result, and the one furthest from the truth counts.
@@ -66,6 +88,19 @@ class ScenarioRunner:
         worst = max(results, key=lambda pair: math.inf if pair[0] is None else pair[0], default=(None, None))
         outcome.difference, outcome.result = worst
         return outcome
+
+
+def _gpus(settings: Settings, ranks: int) -> int:
+    return ranks + settings.spare_gpus if settings.needs_gpus or settings.parallel == "dp" else 0
+
+
+@functools.cache
+def real_gpus() -> int:
+    """Those that this environment's torch can use, which a driver alone does not tell."""
+    if not nvml.survey().gpus:
+        return 0
+    asking = [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"]
+    return int(subprocess.run(asking, capture_output=True, text=True).stdout.strip() or 0)
 
 
 def _read(log: Path) -> str:

@@ -12,12 +12,14 @@ from typing import Any
 import psutil
 
 from ..diagnosis import coverage, wording
+from ..diagnosis.emulation import limit_met
 from ..diagnosis.job import Job, Process, World
 from ..diagnosis.records import EndedRecord
 from ..diagnosis.source import Sources
 from ..diagnosis.waiting import Standstill
 from ..report.run import Outcome, RankText
 from . import tree
+from .gpu_sampling import GpuSampler
 from .journals import Journals, is_alive
 from .signals import PASSED_ON, Received, Signals
 from .watchdog import Listener, Watchdog
@@ -32,12 +34,14 @@ class Limits:
     grace_s: float = 30
     stall_after_s: float = 60
     ignored: frozenset[str] = frozenset()
+    virtual_gpus: int | None = None
 
 
 class Supervision:
     def __init__(self, records: Path, source_folder: str, limits: Limits, signals: Signals) -> None:
         self.limits, self.signals = limits, signals
-        self.job, self.tree = Job(), tree.Tree()
+        self.job, self.tree = Job(bool(limits.virtual_gpus)), tree.Tree()
+        self.gpus = GpuSampler(self.job)
         sources = Sources(source_folder)
         self.journals = Journals(records, self.job, sources)
         self.watchdog = Watchdog(self.job, sources, limits.stall_after_s, limits.ignored)
@@ -63,6 +67,7 @@ class Supervision:
             if listener and not hushed and self.watchdog.announce(listener) and changed:
                 changed()
             if over:
+                self.gpus.stop()
                 return self.outcome()
             alert = self.watchdog.is_pending or self.stopped
             if received := self.signals.wait(ALERT_POLL_S if alert else CALM_POLL_S):
@@ -100,6 +105,7 @@ class Supervision:
 
     def _review(self, status: int | None) -> None:
         self.journals.poll()
+        self.gpus.merge()
         for world, standstill in self.watchdog.review(status).items():
             self._end_world(world, standstill)
         if time.monotonic() >= self._next_scan and status is None:
@@ -185,7 +191,9 @@ class Supervision:
             status=self._status() if finished else None,
             stopped=self.stopped,
             gaps=gaps,
-            notices=coverage.remote_ranks(job),
+            beyond_emulation=bool(limit_met(job)),
+            notices=[*job.notices, *coverage.remote_ranks(job)],
+            gpus=self.gpus.table(),
             ranks=max((len(world.ranks) for world in job.worlds), default=int(bool(job.versions))),
             collectives=sum(
                 max(map(line.count, line.calls), default=0)

@@ -18,9 +18,14 @@ _PR_SET_CHILD_SUBREAPER = 36
 _KILL_WAIT_S = 10  # a process inside a driver may outlast SIGKILL
 
 
-def agent_environment(records: Path) -> dict[str, str]:
+def agent_environment(records: Path, virtual_gpus: int | None) -> dict[str, str]:
     path = os.pathsep.join(filter(None, [str(AGENT / "boot"), os.environ.get("PYTHONPATH")]))
-    return {**os.environ, "PYTHONPATH": path, "DEVCHECK_RECORDS": str(records)}
+    return {
+        **os.environ,
+        "PYTHONPATH": path,
+        "DEVCHECK_RECORDS": str(records),
+        "DEVCHECK_VIRTUAL_GPUS": str(virtual_gpus or ""),
+    }
 
 
 class Tree:

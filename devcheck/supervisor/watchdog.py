@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from ..diagnosis.emulation import limit_met
 from ..diagnosis.findings import Finding
 from ..diagnosis.job import Job, Process, World
 from ..diagnosis.source import Sources
@@ -77,7 +78,7 @@ class Watchdog:
             stall = stall_finding(self.job, self.stall_after_s, self._silent(now), self.sources)
             self.conclusions += [Conclusion(stall)] if stall else []
         explained = {each.world for each in self.conclusions if each.finding.severity == "error"}
-        return {world: standstill for world, standstill in proved.items() if world in explained}
+        return {world: standstill for world, standstill in proved.items() if world in explained or limit_met(self.job)}
 
     def _confirm(self, standstills: dict[World, Standstill], now: float) -> None:
         sightings, self.standstills = {}, {}

@@ -1,0 +1,47 @@
+"""Errors that are about the lack of real GPUs, and not about the script."""
+
+import re
+
+from .job import Job
+from .records import Failure
+
+_NO_CUDA = (
+    r"not compiled with CUDA|no NVIDIA driver|not linked with support for cuda|from the 'CUDA' backend|libcuda\w*\.so"
+    r"|CUDA driver version is insufficient|has no attribute '_(cuda|nccl)_|Cannot access accelerator device"
+    r"|without ATen_cuda library|dummy base class"
+)
+_TOO_FEW_GPUS = re.compile(
+    _NO_CUDA + r"|No CUDA GPUs|doesn't have NCCL built in|only supported with GPUs|No supported gpu backend"
+    r"|CUDAAccelerator`? can not run|invalid device ordinal|You requested gpu|deserialize object on a? ?CUDA device"
+    r"|no accelerator support|compilation's accelerator support|cuda\.is_available\(\)"
+)
+# On virtual GPUs these mean that a call has reached code which needs the real thing.
+_BEYOND_EMULATION = re.compile(
+    _NO_CUDA + r"|must be a CUDA tensor|is_cuda\(\) to be true|CUDA_HOME|pin_memory=True requires|active drivers"
+    r"|does not (implement|support) \w*[cC]oalesc|NVML|No backend for the parent process group"
+    r"|No module named '(triton|flash_attn|apex|xformers|bitsandbytes|cupy|pycuda|transformer_engine|\w+_cuda)\b"
+)
+
+
+def lacks_gpu(failure: Failure) -> bool:
+    last_lines = "\n".join(failure.traceback.splitlines()[-3:])
+    return bool(_TOO_FEW_GPUS.search(f"{failure.message}\n{last_lines}"))
+
+
+def limit_met(job: Job) -> str:
+    """What ended a job that virtual GPUs cannot run, if anything did."""
+    for process in job.processes if job.virtual else []:
+        failure = process.crash.failure if process.crash else process.exit and process.exit.unwinding
+        if not failure:
+            continue
+        for text in (f"{failure.type}: {failure.message}", *failure.causes):
+            if "VirtualGpuLimit" in text or _BEYOND_EMULATION.search(text):
+                what = text.rpartition("virtual GPUs cannot run ")[2].partition("\n")[0][:200]
+                what = what if "VirtualGpuLimit" in text else f"code that needs a real GPU ({what})"
+                where = (
+                    f", at {failure.frames[0].file.rpartition('/')[2]}:{failure.frames[0].line}"
+                    if failure.frames
+                    else ""
+                )
+                return f"virtual GPUs cannot run {what}{where}: this is devcheck's limit, not a fault of the script"
+    return ""

@@ -1,0 +1,148 @@
+"""`device-mismatch`, `cpu-collective` and `duplicate-device`: crashes that are about where a tensor is."""
+
+import re
+
+from . import wording
+from .crashes import Death, headline
+from .findings import Finding, Site, finding
+from .job import Process
+from .records import Failure, Misplaced
+from .source import Sources
+
+_CPU_COLLECTIVE = re.compile(r"No backend type associated with device type cpu|Tensors must be CUDA and dense")
+_DUPLICATE = re.compile(r"Duplicate GPU detected : rank (\d+) and rank (\d+)")
+_NEEDS_HOST = re.compile(
+    r"can't convert cuda|should be a 1D CPU|only implemented on CPU tensors|cannot pin 'torch.cuda"
+    r"|RNG state must be a torch.ByteTensor"
+)
+_MIXES = re.compile(
+    r"Expected all tensors to be on the same device|indices should be either on cpu|are not at the same device"
+    r"|Input type \(torch\.(?!cuda)\w+\) and weight type \(torch\.cuda|Input type \(torch\.cuda\.\w+\) and weight type "
+    r"\(torch\.(?!cuda)|Gather function not implemented for CPU|must have its parameters and buffers on device"
+    r"|device type for generator but found|is not on the expected device|but backend constrained to"
+    r"|only work with single-device/multiple-device GPU modules|input module must be on the same type of devices"
+    r"|SyncBatchNorm (expected input tensor to be on|layers only work with GPU)|must be on devices\[0\]"
+    r"|attempting to assign a gradient (located on|with device)|Expected all input tensors to be CUDA"
+    r"|Tensors of the same index must be on the same device"
+)
+
+
+def placement_finding(deaths: list[Death], sources: Sources) -> Finding | None:
+    failure, process = deaths[0].failure, deaths[0].process
+    if failure is None:
+        return None
+    text = "\n".join([failure.message, *failure.causes[:1]])
+    ranks = [death.process.seat or 0 for death in deaths]
+    if duplicate := _DUPLICATE.search(text):
+        return _duplicate_device(process, failure, duplicate, sources)
+    if _CPU_COLLECTIVE.search(text):
+        return _cpu_collective(process, ranks, failure, sources)
+    if _NEEDS_HOST.search(text) or _MIXES.search(text):
+        return _device_mismatch(ranks, failure, text, sources)
+    return None
+
+
+def _device_mismatch(ranks: list[int], failure: Failure, text: str, sources: Sources) -> Finding:
+    misplaced = failure.misplaced
+    sites = [sources.site(ranks, failure.frames), *_origin(ranks, misplaced, failure, sources)]
+    notes = [f"torch says {headline(failure)}"]
+    tensor = f"`{misplaced.name}`" if misplaced and misplaced.name else "a tensor"
+    if "Gather function" in text:
+        summary = "a replica returns a CPU tensor, which DataParallel cannot gather"
+        help = "make it on the input's device, as in `torch.tensor(…, device=x.device)`"
+    elif _NEEDS_HOST.search(text):
+        summary = f"{tensor} is on {misplaced.device if misplaced else 'a GPU'}, where a host tensor is needed"
+        help = "copy it to the host first, with `.detach().cpu()`"
+    elif "generator" in text:
+        summary, help = "a random generator is on another device than its tensor", "pass `device=` to `torch.Generator`"
+    elif misplaced:
+        reason, help = _reason(misplaced, sources)
+        meets = f" and meets one on {misplaced.other}" if misplaced.other else ""
+        summary = f"{tensor} is on {misplaced.device}{meets}" + (f": {reason}" if reason else "")
+    else:
+        summary, help = "an operation mixes tensors on different devices", "move them to one device with `.to(device)`"
+    return finding("device-mismatch", summary, help, sites, notes)
+
+
+def _reason(tensor: Misplaced, sources: Sources) -> tuple[str, str]:
+    """Why it is there, and the remedy."""
+    holder, kind = f"`{tensor.holder}`", f"`{tensor.holder_type}`"
+    if tensor.why == "plain-attribute":
+        mover = (
+            "DataParallel did not copy it"
+            if tensor.in_replica and tensor.device != "cpu"
+            else "`.to()` did not move it"
+        )
+        return f"{holder} is a plain attribute, so {mover}", "register it as a buffer, with `self.register_buffer(…)`"
+    if tensor.why == "plain-container":
+        container = "nn.ModuleDict" if tensor.holder_type == "dict" else "nn.ModuleList"
+        return (
+            f"{holder} is a plain {tensor.holder_type}, so `.to()` did not move what it holds",
+            f"make it an `{container}`",
+        )
+    if tensor.why in ("immovable", "movable") and tensor.in_replica:
+        return f"the batch is a {kind}, which DataParallel does not split", "pass the model a plain dict of its tensors"
+    if tensor.why == "immovable":
+        return (
+            f"{holder} is a {kind}, which has no `.to()`",
+            f"give {kind} a `to(device)` method, or use a dict or dataclass",
+        )
+    if tensor.why == "movable":
+        return f"{holder} is a {kind} that nothing has moved", f"move it yourself, with `{tensor.holder}.to(device)`"
+    if tensor.why in ("module", "metric"):
+        what = "metric" if tensor.why == "metric" else "module"
+        return f"the {what} {holder} was not moved there", f"call `{tensor.holder}.to(device)` before it is used"
+    help = "create it on the other tensor's device with `device=`, or move it with `.to(device)`"
+    if tensor.origin is None:
+        return "", help
+    verb = "moved to" if tensor.how.startswith(".") else "created on"
+    return f"it comes from data {verb} {tensor.device} by `{tensor.how}` at {sources.where(tensor.origin)}", help
+
+
+def _origin(ranks: list[int], tensor: Misplaced | None, failure: Failure, sources: Sources) -> list[Site]:
+    if tensor is None or tensor.origin is None or tensor.origin in failure.frames[:1] or tensor.why == "module":
+        return []
+    return [sources.site(ranks, (tensor.origin,), f"put on {tensor.device} by `{tensor.how}`")]
+
+
+def _cpu_collective(process: Process, ranks: list[int], failure: Failure, sources: Sources) -> Finding:
+    call, misplaced = process.refused, failure.misplaced
+    spot = call.spot if call else None
+    frames = spot.logged_at if spot and spot.logged_at and wording.runs_whole_loop(spot) else failure.frames
+    what = f"`{misplaced.name}`" if misplaced and misplaced.name else "a tensor"
+    help = 'move it to this rank\'s GPU first, or create the group with `backend="cpu:gloo,cuda:nccl"`'
+    if spot and spot.metric:
+        what = f"the state `{spot.state}`" if spot.state else "its state"
+        help = "keep the metric on this rank's GPU, or sync CPU state with `devcheck.reference.compute(metric)`"
+    elif spot and spot.key:
+        what, help = "the value", "log a tensor that is on `self.device`"
+    doing = wording.do(ranks, wording.doing(call)) if call else wording.do(ranks, "start a collective")
+    summary = f"{doing} with {what} on the CPU, and NCCL takes only CUDA tensors"
+    sites = [sources.site(ranks, frames), *_origin(ranks, misplaced, failure, sources)]
+    return finding("cpu-collective", summary, help, sites, [f"torch says {headline(failure)}"])
+
+
+def _duplicate_device(process: Process, failure: Failure, match: re.Match[str], sources: Sources) -> Finding:
+    contexts = process.gpus.get("context", {})
+    peers = process.world.ranks if process.world else {}
+    shared = next(
+        (
+            uuid
+            for uuid in contexts
+            for peer in peers.values()
+            if peer is not process and uuid in peer.gpus.get("context", {})
+        ),
+        None,
+    )
+    context = contexts.get(shared or "") or next(iter(contexts.values()), None)
+    # NCCL counts ranks within the group, which for a subgroup are not the job's.
+    sharing = [rank for rank, peer in peers.items() if shared in peer.gpus.get("context", {})]
+    ranks = sharing or [int(match[1]), int(match[2])]
+    gpu = f"GPU {context.index if context.number is None else context.number}" if context else "one GPU"
+    sites = [sources.site(ranks, failure.frames)]
+    if context and context.frames and context.frames[:1] != failure.frames[:1]:
+        sites.append(sources.site([process.seat or 0], context.frames, f"first used {gpu} here"))
+    help = "give each rank its own GPU: call `torch.cuda.set_device(local_rank)` first, and use that device throughout"
+    return finding(
+        "duplicate-device", f"{wording.ranks(ranks)} share {gpu}, which NCCL refuses within a group", help, sites
+    )

@@ -1,0 +1,69 @@
+"""What cannot be emulated. It ends the job with an error that is reported as devcheck's, not the script's."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+
+from ..agent.journal import journal
+from ..agent.patching import after_import, wrap
+from . import rules
+from .machine import CPU
+
+_NO_CPU_KERNEL = re.compile(
+    r"with arguments from the '\w*CPU' backend|not implemented for '(Half|BFloat16|ComplexHalf|Float8\w*)'"
+)
+
+
+class VirtualGpuLimit(RuntimeError):
+    pass
+
+
+def refuse(what: str) -> NoReturn:
+    raise VirtualGpuLimit(f"devcheck's virtual GPUs cannot run {what}")
+
+
+def _refusing(what: str) -> Callable[..., NoReturn]:
+    return lambda *_, **__: refuse(what)
+
+
+def check_missing_kernel(error: Exception, args: tuple) -> None:
+    lacks_kernel = isinstance(error, RuntimeError) and _NO_CPU_KERNEL.search(str(error))
+    if lacks_kernel and any(each.place.index != CPU for each in rules.operands(args, {})):
+        refuse(f"an operator that has no CPU kernel ({str(error).partition('. ')[0]})")
+
+
+def _compile_eagerly(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The result is still torch's wrapper, so `_orig_mod` and the keys of a checkpoint are as on a GPU."""
+    journal.write("notice", text="`torch.compile` ran eagerly, as it does on virtual GPUs")
+    torch.compiler.set_stance("force_eager")
+    return original(*args, **{**kwargs, "backend": "eager", "mode": None, "options": None})
+
+
+def _build_extension(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    sources = args[1] if len(args) > 1 else kwargs.get("sources", ())
+    names = [sources] if isinstance(sources, str) else list(sources)
+    inline = original.__name__ == "load_inline" and (kwargs.get("cuda_sources") or any(args[2:3]))
+    if inline or kwargs.get("with_cuda") or any(str(name).endswith((".cu", ".cuh")) for name in names):
+        refuse("a custom CUDA extension")
+    return original(*args, **kwargs)
+
+
+def _guard_extensions(module: Any) -> None:
+    wrap(module, "load", _build_extension)
+    wrap(module, "load_inline", _build_extension)
+
+
+def install() -> None:
+    for module in (torch.cuda, torch.cuda.graphs):
+        module.make_graphed_callables = module.graph_pool_handle = _refusing("CUDA graphs")
+    for graph in (torch.cuda.CUDAGraph, torch.cuda.graph, getattr(torch.accelerator, "Graph", torch.cuda.graph)):
+        graph.__new__ = _refusing("CUDA graphs")
+    wrap(torch, "compile", _compile_eagerly)
+    after_import("torch.utils.cpp_extension", _guard_extensions)
+    after_import(
+        "triton.runtime.jit", lambda jit: setattr(jit.KernelInterface, "__getitem__", _refusing("a Triton kernel"))
+    )
