@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from . import failures, gpus, groups, vocabulary, waits
+from . import decisions, failures, gpus, groups, replicas, vocabulary, waits
 from .groups import Group, Lane
 from .journal import contained, journal, raised_by_signal_handler
 from .operators import NAMES, Operator
-from .patching import hide_from_compiler
+from .patching import hide_agent_from_compiler, hide_from_compiler
 from .threads import ThreadState, Ticket, blocking, process
 
 MOST_CALLS = 10_000  # distinct ones; past that, numbering starts again
@@ -46,7 +46,9 @@ def install() -> None:
         if hasattr(torch.ops.c10d, name):
             _intercept("c10d", name, _kernel(Operator(name)))
     _intercept("_c10d_functional", "wait_tensor", _wait_tensor)
-    waits.install()
+    for part in (waits, replicas, decisions):
+        part.install()
+    hide_agent_from_compiler()
 
 
 def _intercept(namespace: str, name: str, kernel: Callable[..., Any]) -> None:
@@ -112,6 +114,8 @@ def _issue(operator: Operator, args: tuple) -> tuple[ThreadState, Call, Ticket] 
         if call is None:
             spot = {**path.spot, **subject.fields(), "unwinding": failures.describe_in_flight()}
             call = _calls[key] = _define(group, operator.signature(args, group.members), spot, device)
+            if operator.name == "all_reduce" and not path.in_reducer:
+                replicas.notice_collective(tensors)
         ticket = (call.lane.id, call.lane.count)
         call.lane.count += 1
         process.operations += 1

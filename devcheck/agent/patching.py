@@ -7,7 +7,7 @@ import inspect
 import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from .journal import contained
@@ -99,10 +99,19 @@ def after_import(name: str, hook: Hook) -> None:
     _finder.hooks.setdefault(name, []).append(hook)
 
 
-def hide_from_compiler(*functions: Any) -> None:
-    """Keep `torch.compile` from tracing these functions, or anything that they call."""
+def hide_from_compiler(*functions: Any, with_callees: bool = True) -> None:
+    """Keep `torch.compile` from tracing these functions."""
     frames = sys.modules["torch"]._C._dynamo.eval_frame
     if hasattr(frames, "set_code_exec_strategy"):
-        skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+        callees = frames._FrameAction.SKIP if with_callees else frames._FrameAction.DEFAULT
+        skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, callees)
         for function in functions:
             frames.set_code_exec_strategy(function.__code__, skip)
+
+
+def hide_agent_from_compiler() -> None:
+    """All wrappers share one code object, as do all contained functions, so one example of each serves."""
+    example = SimpleNamespace(call=print)
+    wrap(example, "call", print)
+    hide_from_compiler(example.call, with_callees=False)
+    hide_from_compiler(contained(print))

@@ -7,9 +7,8 @@ import linecache
 import re
 import sys
 import traceback
-from collections.abc import Iterator
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from . import gpus, naming, stacks
 
@@ -20,67 +19,68 @@ Chain = list[tuple[str, Any]]  # a variable, then each step into it, with the va
 _last_operands: list[Any] = [None, []]
 
 
-def with_operands(error: Exception, operands: list[tuple[str, Any]]) -> Exception:
-    """Virtual GPUs know each operand's device and place. Nothing is stored on the error, which may be pickled."""
-    _last_operands[:] = [str(error), operands]
+class Operand(NamedTuple):
+    device: str
+    place: Any  # on virtual GPUs, shared by all that derives from one line's data
+    address: int
+
+    @classmethod
+    def of(cls, tensor: Any) -> Operand:
+        torch = sys.modules["torch"]
+        with torch._C.DisableTorchFunction():
+            dense = tensor.layout is torch.strided and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+            address = tensor.untyped_storage()._cdata if dense else id(tensor)
+            place = gpus.virtual.place_of(tensor) if gpus.virtual else None
+            return cls(gpus.locate(tensor) or str(tensor.device), place, address)
+
+
+def with_operands(error: Exception, tensors: list[Any]) -> Exception:
+    """Virtual GPUs know which tensors clashed. Nothing is stored on the error, which may be pickled."""
+    _last_operands[:] = [str(error), [Operand.of(tensor) for tensor in tensors]]
     return error
 
 
 def explain(error: BaseException) -> dict[str, Any] | None:
     torch = sys.modules.get("torch")
-    frames = [(frame, line) for frame, line in traceback.walk_tb(error.__traceback__)][::-1]
+    frames = list(traceback.walk_tb(error.__traceback__))[::-1]
     if torch is None or not frames or not _ABOUT_DEVICES.search(str(error)):
         return None
     frames += [(frame, frame.f_lineno) for frame in stacks.walk(frames[-1][0].f_back)]
     frames = [(frame, line) for frame, line in frames if stacks.owner(frame) != stacks.OWN]
-    with torch._C.DisableTorchFunction():
-        operands = _last_operands[1] if _last_operands[0] == str(error) else []
-        # Real GPUs do not say which tensors clashed: take those that the failing line names.
-        suspects = [] if operands else [chain[-1][1] for chain in _tensors_named(*frames[0], torch)]
-        operands = operands or [(_device(tensor), _place(tensor)) for tensor in suspects]
-        if not operands:
-            return None
-        devices = list(dict.fromkeys(device for device, _ in operands))
-        current = f"cuda:{torch.cuda.current_device()}" if torch.cuda.is_initialized() else ""
-        wrong = min(devices, key=lambda device: (device != "cpu", device == current))
-        place = next(place for device, place in operands if device == wrong)
-        found = {"device": wrong, "other": next((device for device in devices if device != wrong), "")}
-        if place is not None and place.frame:
-            found.update(how=place.how, origin=place.frame)
-        exact = [id(tensor) for tensor in suspects if _device(tensor) == wrong]
-        return {**found, **_holder(frames, wrong, place, exact, torch)}
+    operands = _last_operands[1] if _last_operands[0] == str(error) else []
+    # Real GPUs do not say which tensors clashed: take those that the failing line names.
+    operands = operands or [Operand.of(chain[-1][1]) for chain, named in _tensors_near(*frames[0], torch) if named]
+    if not operands:
+        return None
+    current = f"cuda:{torch.cuda.current_device()}" if torch.cuda.is_initialized() else ""
+    wrong = min(operands, key=lambda operand: (operand.device != "cpu", operand.device == current))
+    other = next((operand.device for operand in operands if operand.device != wrong.device), "")
+    found = {"device": wrong.device, "other": other, **_holder(frames, wrong, torch)}
+    return {**found, "how": wrong.place.how, "origin": wrong.place.frame} if wrong.place else found
 
 
-def _device(tensor: Any) -> str:
-    return gpus.locate(tensor) or str(tensor.device)
-
-
-def _place(tensor: Any) -> Any:
-    return gpus.virtual.place_of(tensor) if gpus.virtual else None
-
-
-def _holder(
-    frames: list[tuple[FrameType, int]], wrong: str, place: Any, exact: list[int], torch: Any
-) -> dict[str, Any]:
-    own = [(frame, line) for frame, line in frames if stacks.owner(frame) == stacks.USER]
-    chains = [
-        chain
-        for frame, line in own
-        for chain in _tensors_named(frame, line, torch, or_any=place is not None)
-        if _device(chain[-1][1]) == wrong and (place is None or _place(chain[-1][1]) is place)
-    ]
-    if not chains:
-        return {}
+def _holder(frames: list[tuple[FrameType, int]], wrong: Operand, torch: Any) -> dict[str, Any]:
+    """The tensor itself, wherever it is held; or else one that the line names and that it derives from."""
+    exact, related = [], []
+    for frame, line in frames:
+        for chain, named in _tensors_near(frame, line, torch) if stacks.owner(frame) == stacks.USER else ():
+            candidate = Operand.of(chain[-1][1])
+            if candidate.address == wrong.address:
+                exact.append(chain)
+            elif named and candidate[:2] == wrong[:2] and (wrong.device == "cpu" or _why(chain)[0] != "module"):
+                related.append(chain)
     # A holder that explains the fault says more than the variable that the tensor was last passed in.
-    chain = min(chains, key=lambda each: (bool(exact) and id(each[-1][1]) not in exact, _why(each)[0] == ""))
+    explaining = [chain for chain in [*exact, *related] if _why(chain)[0]]
+    chain = next(iter(explaining or exact or related), None)
+    if chain is None:
+        return {}
     why, steps = _why(chain)
-    replicated = any(stacks.module_of(frame) == "torch.nn.parallel.parallel_apply" for frame, _ in frames)
     return {
         "name": "".join(step for step, _ in chain),
         "why": why,
         "holder": "".join(step for step, _ in chain[:steps]),
         "holder_type": type(chain[steps - 1][1]).__name__,
-        "in_replica": replicated,
+        "in_replica": any(stacks.module_of(frame) == "torch.nn.parallel.parallel_apply" for frame, _ in frames),
     }
 
 
@@ -105,22 +105,23 @@ def _why(chain: Chain) -> tuple[str, int]:
     return "", len(chain)
 
 
-def _tensors_named(frame: FrameType, line: int, torch: Any, or_any: bool = False) -> Iterator[Chain]:
-    """The tensors within reach of the variables on a line, first those whose whole path stands there."""
-    source = linecache.getline(frame.f_code.co_filename, line)
-    words = set(re.findall(r"\w+", source))
-    if stacks.owner(frame) != stacks.USER:  # a library's line may be one of many in a call
+def _tensors_near(frame: FrameType, line: int, torch: Any) -> list[tuple[Chain, bool]]:
+    """The tensors within reach of a frame's variables, and whether the line names each. Those it names come first."""
+    is_users = stacks.owner(frame) == stacks.USER
+    words = set(re.findall(r"\w+", linecache.getline(frame.f_code.co_filename, line)))
+    if not is_users:  # a library's line may be one of several in a call
         words |= set(frame.f_code.co_varnames[: frame.f_code.co_argcount + 1])
-    variables = {**(frame.f_globals if stacks.owner(frame) == stacks.USER else {}), **frame.f_locals}
-    queue = collections.deque([(name, value)] for name, value in variables.items() if name in words or or_any)
-    found: list[Chain] = []
+    variables = {**frame.f_locals, **(frame.f_globals if is_users else {}), **frame.f_locals}
+    queue = collections.deque([item] for item in sorted(variables.items(), key=lambda item: item[0] not in words))
+    found: list[tuple[Chain, bool]] = []
     seen: set[int] = set()
     while queue and len(seen) < MOST_VISITED:
         chain = queue.popleft()
         value = chain[-1][1]
         if issubclass(type(value), torch.Tensor):
-            found.append(chain)
+            telling = chain[:2] if chain[0][0] == "self" else chain[:1]
+            found.append((chain, all(step.lstrip(".") in words for step, _ in telling)))
         elif id(value) not in seen and len(chain) < DEPTH:
             seen.add(id(value))
             queue.extend([*chain, member] for member in naming.members(value))
-    return iter(sorted(found, key=lambda chain: [step.strip(".[]'") not in words for step, _ in chain[:2]]))
+    return sorted(found, key=lambda pair: not pair[1])

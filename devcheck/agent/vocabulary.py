@@ -120,7 +120,7 @@ def _purpose(below: list[FrameType]) -> str:
                 return purpose
     if below and below[0].f_code.co_name == "_pre_forward":
         return "ddp-forward"
-    steps = (("training_epoch_loop", "advance"), ("trainer", "training_step"))
+    steps = [("training_epoch_loop", "advance"), ("trainer", "training_step"), ("trainer", "_run_epoch")]
     in_step = any((module_of(frame).rpartition(".")[2], frame.f_code.co_name) in steps for frame in below)
     return "step" if in_step else ""
 

@@ -6,7 +6,7 @@ from . import remedies, wording
 from .findings import Finding, Site, finding
 from .job import Job, Process
 from .lines import WINDOW, Call, Line
-from .matching import Conflict, carried, same_place
+from .matching import Conflict, carried, same_place, subject
 from .records import Spot, Stack
 from .seats import holder
 from .source import Block, Sources
@@ -218,11 +218,24 @@ def _mismatch(line: Line, position: int, conflict: Conflict, notes: list[str], s
         summary = f"the ranks disagree in {what}: {', and '.join(phrases)}"
     if dimensions := _dimension_counts(row, conflict):
         summary = f"the state `{spot.state}` of {carried(spot)} has {dimensions}"
+    aspect = conflict.aspect
+    if longer := _longer_list_state(line, position, conflict):
+        state = row[longer[0]].spot.state
+        summary = f"the list state `{state}` of {carried(spot)} has more entries on {wording.ranks(longer)} than on "
+        summary, aspect = summary + wording.ranks(set(row) - set(longer)), "entries"
     labelled = {rank: (Side([], row[rank], line).frames, value) for rank, value in conflict.values.items()}
     sites = [sources.site(ranks, *place) for ranks, place in wording.fold(labelled, lambda place: place)[:MOST_SIDES]]
     if not conflict.fatal:
-        notes = [*notes, "the backend lets this through without an error, so the results are wrong"]
-    return finding("collective-mismatch", summary, remedies.for_mismatch(lead.call, conflict.aspect), sites, notes)
+        notes = [*notes, "the backend raises no error for this, and combines the data anyway"]
+    return finding("collective-mismatch", summary, remedies.for_mismatch(lead.call, aspect), sites, notes)
+
+
+def _longer_list_state(line: Line, position: int, conflict: Conflict) -> list[int]:
+    """The ranks that are still syncing one state of a metric when the others have gone on to the next."""
+    row, before = line.row(position), line.row(position - 1) if position else {}
+    if conflict.aspect != "subject" or len({subject(call.spot)[:3] for call in row.values()}) > 1:
+        return []
+    return [rank for rank, call in row.items() if rank in before and subject(before[rank].spot) == subject(call.spot)]
 
 
 def _dimension_counts(row: dict[int, Call], conflict: Conflict) -> str:

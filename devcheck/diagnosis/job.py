@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from . import records as r
 from .lines import Call, Group, Line
+from .samples import SERIES, Series
 
 ANY_SOURCE = -1
 MOST_INTERNED = 50_000
@@ -109,6 +110,8 @@ class World:
     joined: bool = False
     groups: dict[tuple[str, tuple[int, ...]], Group] = field(default_factory=dict)
     lines: dict[tuple, Line] = field(default_factory=dict)
+    series: dict[tuple[Group, str], Series] = field(default_factory=dict)
+    exempt: set[tuple[Group, int]] = field(default_factory=set)
 
     @property
     def whole(self) -> Group:
@@ -244,11 +247,23 @@ class Job:
             case r.GpuRecord():
                 process.gpus.setdefault(record.event, {}).setdefault(record.uuid, record)
                 self._note_files(record.frames)
+            case r.Sample() if process.rank is not None:
+                self._sample(process.groups[record.group], process.rank, record)
+            case r.ExemptRecord():
+                group = process.groups[record.group]
+                group.world.exempt.add((group, record.model))
             case r.NoticeRecord():
                 self.notices[record.text] = None
             case r.FaultRecord():
                 self.faults.append(record)
                 process.blind = True
+
+    def _sample(self, group: Group, rank: int, record: r.Sample) -> None:
+        world, key = group.world, (group, record.series)
+        if key not in world.series:
+            world.series[key] = SERIES[type(record)]()
+        world.series[key].add(rank, record, observed=len(world.ranks.keys() & group.members))
+        self._note_files(record.frames + getattr(record, "logged_at", ()))
 
     def _seat(self, process: Process, record: r.WorldRecord) -> None:
         """One port serves one job after another: a rank belongs to the first that still has room for it."""

@@ -25,10 +25,12 @@ _MIXES = re.compile(
     r"|attempting to assign a gradient (located on|with device)|Expected all input tensors to be CUDA"
     r"|Tensors of the same index must be on the same device"
 )
+_SHOW_ORIGIN = ("", "plain-attribute", "plain-container")
 
 
 def placement_finding(deaths: list[Death], sources: Sources) -> Finding | None:
-    failure, process = deaths[0].failure, deaths[0].process
+    lowest = min(deaths, key=lambda death: death.process.seat or 0)
+    failure, process = lowest.failure, lowest.process
     if failure is None:
         return None
     text = "\n".join([failure.message, *failure.causes[:1]])
@@ -100,7 +102,7 @@ def _reason(tensor: Misplaced, sources: Sources) -> tuple[str, str]:
 
 
 def _origin(ranks: list[int], tensor: Misplaced | None, failure: Failure, sources: Sources) -> list[Site]:
-    if tensor is None or tensor.origin is None or tensor.origin in failure.frames[:1] or tensor.why == "module":
+    if tensor is None or tensor.origin is None or tensor.origin in failure.frames[:1] or tensor.why not in _SHOW_ORIGIN:
         return []
     return [sources.site(ranks, (tensor.origin,), f"put on {tensor.device} by `{tensor.how}`")]
 

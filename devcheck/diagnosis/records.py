@@ -189,6 +189,43 @@ class GpuRecord(Record, tag="gpu"):
     frames: Stack = ()
 
 
+class Sample(Record):
+    """The `count`th of a series, to compare with the same one of the group's other ranks."""
+
+    group: int
+    series: str  # begins with the number of the model within the group
+    count: int
+    frames: Stack
+
+
+class BatchRecord(Sample, tag="batch"):
+    digest: int
+
+
+class StepRecord(Sample, tag="step"):
+    names: list[str]
+    before: list[int]  # a digest for each name
+    after: list[int]
+    gradients: list[int]
+    unreduced: list[int]  # the positions of those that DDP does not know to train
+    rates: list[float]
+    wrapped: bool  # a forward went through DDP since the last step
+
+
+class DecisionRecord(Sample, tag="decision"):
+    drives: str
+    key: str
+    value: str
+    logged_at: Stack = ()
+
+
+class ExemptRecord(Record, tag="exempt"):
+    """The replicas of this model are meant to differ."""
+
+    group: int
+    model: int
+
+
 class NoticeRecord(Record, tag="notice"):
     text: str
 
@@ -219,6 +256,10 @@ AnyRecord = (
     | ExitRecord
     | EndedRecord
     | GpuRecord
+    | BatchRecord
+    | StepRecord
+    | DecisionRecord
+    | ExemptRecord
     | NoticeRecord
     | FaultRecord
 )

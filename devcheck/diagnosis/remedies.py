@@ -9,9 +9,9 @@ _UNEVEN_STEPS = (
     "an `all_reduce` first, or train inside `torch.distributed.algorithms.Join`"
 )
 _MISSING = {
-    "ddp-backward": _UNEVEN_STEPS + "; if ranks use different parameters, pass `find_unused_parameters=True`",
+    "ddp-backward": _UNEVEN_STEPS,
     "ddp-forward": _UNEVEN_STEPS,
-    "step": "give every rank the same number of batches, and make every rank take the same decision to stop",
+    "step": "give every rank the same number of batches, and decide to stop on all ranks, not on one",
     "ddp-buffers": "run the wrapped model on every rank, or call `model.module(...)` where only some ranks evaluate",
     "ddp-init": "wrap the model in DistributedDataParallel on every rank, at the same point",
     "sync-batchnorm": "run the training forward on every rank, or call `model.eval()` first where only some do",
@@ -44,6 +44,8 @@ def for_missing(call: Call, guard: Block | None) -> str:
         )
     if spot.purpose == "save":
         return f"call {wording.called(spot)} on every rank: it syncs them, and only rank 0 writes the file"
+    if spot.purpose == "ddp-backward" and guard and guard.kind == "if" and guard.arm != "after":
+        return "call `backward()` on every rank in every step: to skip a batch, multiply its loss by zero"
     if spot.purpose in _MISSING:
         return _MISSING[spot.purpose]
     if operation in ("send", "recv"):
@@ -64,11 +66,10 @@ def for_mismatch(call: Call, aspect: str) -> str:
     spot = call.spot
     if spot.key and aspect == "subject":
         return "log the same keys in the same order on every rank, with a metric object for a key that may be empty"
+    if aspect == "entries":
+        return "call `update()` equally often on every rank, or sync with `devcheck.reference.compute(metric)`"
     if spot.metric and aspect == "subject":
-        return (
-            "compute the same metrics in the same order on every rank; a list state needs the same number of "
-            '`update()` calls on each, unless its `dist_reduce_fx` is "cat"'
-        )
+        return "compute the same metrics in the same order on every rank"
     if spot.metric:
         return "give every rank's state the same dtype and number of dimensions, even a rank that has no data"
     if spot.purpose.startswith("ddp"):

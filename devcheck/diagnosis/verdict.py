@@ -14,6 +14,7 @@ from .lines import Line
 from .membership import membership_finding
 from .placement import placement_finding
 from .seats import holder
+from .silent import silent_findings
 from .source import Sources
 from .waiting import Block, Standstill, has_gone, need, standstills
 
@@ -49,7 +50,9 @@ def diagnose(job: Job, sources: Sources, status: int | None = None) -> Verdict:
             verdict.conclusions += _of_world(job, world, seated, verdict.standstills.get(world), sources, status)
     if status and not verdict.conclusions:
         verdict.conclusions = _of_loners(job, claimed, sources)
-    verdict.conclusions += [Conclusion(each) for each in stray_contexts(job, sources, final=status is not None)]
+    final = status is not None
+    verdict.conclusions += [Conclusion(each) for each in stray_contexts(job, sources, final)]
+    verdict.conclusions += [Conclusion(each) for world in job.worlds for each in silent_findings(world, sources, final)]
     distinct = {(each.finding.code, each.finding.summary): each for each in reversed(verdict.conclusions)}
     verdict.conclusions = [each for each in verdict.conclusions if each in distinct.values()][:MOST_CONCLUSIONS]
     return verdict

@@ -109,4 +109,6 @@ def doing(call: Call, group: Group | None = None) -> str:
         return f"sync the logged value `{spot.key}`"
     if spot.metric:
         return f"sync {carried(spot)}" + (f" in {called(spot)}" if spot.entry and not runs_whole_loop(spot) else "")
+    if spot.purpose == "step":
+        return "run another training step"
     return f"{'run' if spot.purpose in PURPOSES else 'call'} {activity(call, group)}"

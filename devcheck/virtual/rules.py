@@ -46,7 +46,7 @@ def tensors_in(value: Any) -> Iterator[Any]:
 
 
 def refusal(kind: type[Exception], message: str, *culprits: Operand) -> Exception:
-    return placement.with_operands(kind(message), [(str(each.place.device), each.place) for each in culprits])
+    return placement.with_operands(kind(message), [each.tensor for each in culprits])
 
 
 def _together(counted: list[Operand], message: str = "") -> Place:

@@ -1,4 +1,4 @@
-"""Validation accuracy, computed at the end of an epoch and printed by rank 0."""
+"""Validation accuracy, computed at the end of an epoch and printed by rank 0. Run it with `python`."""
 
 import os
 

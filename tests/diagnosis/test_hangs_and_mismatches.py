@@ -104,7 +104,7 @@ PROGRAMS = {
         "`broadcast()`",
     ),
     "dtypes-of-one-size": Program(
-        "dist.all_reduce(torch.ones(2, dtype=[torch.int32, torch.float32][rank]))  # <-", MISMATCH, "without an error"
+        "dist.all_reduce(torch.ones(2, dtype=[torch.int32, torch.float32][rank]))  # <-", MISMATCH, "raises no error"
     ),
     "reductions": Program(
         "dist.all_reduce(torch.ones(2), [dist.ReduceOp.SUM, dist.ReduceOp.MAX][rank])  # <-", MISMATCH, "MAX"
@@ -272,9 +272,7 @@ PROGRAMS = {
         MISSING,
         "`mean`",
     ),
-    "lightning-uneven-batches": lightning(
-        "fit(Base(), 2 + rank)", MISSING, "rank 1 calls `broadcast()` in another training step"
-    ),
+    "lightning-uneven-batches": lightning("fit(Base(), 2 + rank)", MISSING, "rank 1 runs another training step"),
     "legal-shapes": Program(
         """
         dist.broadcast(torch.ones((2, 2) if rank else 4), 0)

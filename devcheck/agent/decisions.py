@@ -1,0 +1,57 @@
+"""The values that drive early stopping, checkpoint choice and learning-rate schedules."""
+
+from __future__ import annotations
+
+import collections
+import math
+import sys
+from typing import Any
+
+import torch
+
+from . import replicas, stacks, vocabulary
+from .patching import LIGHTNING_PACKAGES, after_import, before
+
+_counts: collections.Counter[tuple[int, str]] = collections.Counter()
+
+
+def install() -> None:
+    before(torch.optim.lr_scheduler.ReduceLROnPlateau, "step", _schedule)
+    for package in LIGHTNING_PACKAGES:
+        after_import(f"{package}.callbacks.early_stopping", _watch_early_stopping)
+        after_import(f"{package}.callbacks.model_checkpoint", _watch_checkpoints)
+
+
+def _watch_early_stopping(module: Any) -> None:
+    def observe(callback: Any, current: Any) -> None:
+        _record("early stopping", callback.monitor, current)
+
+    before(module.EarlyStopping, "_evaluate_stopping_criteria", observe)
+
+
+def _watch_checkpoints(module: Any) -> None:
+    def observe(callback: Any, *args: Any, current: Any = None, **_: Any) -> None:
+        if callback.save_top_k != -1:  # keeping all is no choice
+            _record("the choice of checkpoint", callback.monitor, args[-1] if current is None and args else current)
+
+    before(module.ModelCheckpoint, "check_monitor_top_k", observe)
+
+
+def _schedule(scheduler: Any, metrics: Any = None, *_: Any, **__: Any) -> None:
+    callers = (frame for frame in stacks.walk(sys._getframe()) if frame.f_code.co_name == "_update_learning_rates")
+    key = next((frame.f_locals.get("monitor_key") for frame in callers), None)
+    _record("the learning-rate schedule", key or "", metrics)
+
+
+def _record(drives: str, key: str, value: Any) -> None:
+    replica = replicas.latest()
+    if replica is None or not hasattr(value, "__float__") or math.prod(getattr(value, "shape", ())) != 1:
+        return
+    series = f"{drives} {key}"
+    count = _counts[id(replica), series]
+    _counts[id(replica), series] += 1
+    if replicas.is_sampled(count):
+        number = repr(float(value.detach() if isinstance(value, torch.Tensor) else value))  # JSON has no NaN
+        replica.write(
+            "decision", series, count, drives=drives, key=key, value=number, logged_at=vocabulary.logged_at(key)
+        )
