@@ -45,7 +45,7 @@ def run_table(table, folder):
 
 def check(program, outcome, file):
     findings = outcome["findings"]
-    shown = json.dumps(findings, indent=1) + "".join(each["text"] for each in outcome["logs"] + outcome["tracebacks"])
+    shown = json.dumps(findings) + "".join(each["text"] for each in outcome["tracebacks"] or outcome["logs"])
     assert not outcome["gaps"], (outcome["gaps"], shown)
     assert [finding["code"] for finding in findings] == [program.code] * bool(program.code), shown
     if program.code is None:

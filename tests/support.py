@@ -6,6 +6,8 @@ import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
+
 DEADLINE_S = 120
 MARK = "# <-"
 
@@ -125,3 +127,6 @@ def gate(name):
 
 def open_gate(name):
     Path(name).touch()
+
+
+needs_gpu = pytest.mark.skipif(not Path("/dev/nvidiactl").exists(), reason="there is no NVIDIA GPU")

@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 from . import gpus, naming, stacks
 
 MOST_VISITED, DEPTH = 5_000, 5
+_REPLICAS = "torch.nn.parallel.parallel_apply"
+_REGISTRIES = ("_modules", "_parameters", "_buffers", "_former_parameters", "_defaults")
 _ABOUT_DEVICES = re.compile(r"device|cpu|cuda|gpu", re.IGNORECASE)
 
 Chain = list[tuple[str, Any]]  # a variable, then each step into it, with the value reached
@@ -53,9 +55,12 @@ def explain(error: BaseException) -> dict[str, Any] | None:
     if not operands:
         return None
     current = f"cuda:{torch.cuda.current_device()}" if torch.cuda.is_initialized() else ""
+    replica = next((frame.f_locals for frame, _ in frames if stacks.module_of(frame) == _REPLICAS), None)
+    if replica is not None and isinstance(replica.get("device"), int):  # its thread has left that device by now
+        current = f"cuda:{replica['device']}"
     wrong = min(operands, key=lambda operand: (operand.device != "cpu", operand.device == current))
     other = next((operand.device for operand in operands if operand.device != wrong.device), "")
-    found = {"device": wrong.device, "other": other, **_holder(frames, wrong, torch)}
+    found = {"device": wrong.device, "other": other, "in_replica": replica is not None, **_holder(frames, wrong, torch)}
     return {**found, "how": wrong.place.how, "origin": wrong.place.frame} if wrong.place else found
 
 
@@ -71,16 +76,15 @@ def _holder(frames: list[tuple[FrameType, int]], wrong: Operand, torch: Any) -> 
                 related.append(chain)
     # A holder that explains the fault says more than the variable that the tensor was last passed in.
     explaining = [chain for chain in [*exact, *related] if _why(chain)[0]]
-    chain = next(iter(explaining or exact or related), None)
-    if chain is None:
+    if not exact and not related:
         return {}
+    chain = (explaining or exact or related)[0]
     why, steps = _why(chain)
     return {
         "name": "".join(step for step, _ in chain),
         "why": why,
         "holder": "".join(step for step, _ in chain[:steps]),
         "holder_type": type(chain[steps - 1][1]).__name__,
-        "in_replica": any(stacks.module_of(frame) == "torch.nn.parallel.parallel_apply" for frame, _ in frames),
     }
 
 
@@ -93,7 +97,7 @@ def _why(chain: Chain) -> tuple[str, int]:
         if type(held) in (list, tuple, dict) and any(later > at for later in modules):
             return "plain-container", at + 2
         name = chain[at + 1][0][1:]
-        registered = (owner._modules, owner._parameters, owner._buffers, vars(owner).get("_defaults", ()))
+        registered = (vars(owner).get(registry, ()) for registry in _REGISTRIES)
         if not any(name in registry for registry in registered):
             return ("plain-attribute", at + 2) if not naming.is_module(held) else ("module", at + 2)
     if modules:

@@ -143,7 +143,7 @@ def _ddp_forward(model: Any, /, *args: Any, **kwargs: Any) -> None:
         if model._join_config.enable:
             replica.exempt()
         replica.synced = model.require_backward_grad_sync
-        _forward(replica, model, (args, kwargs))
+        _forward(replica, model.module, (args, kwargs))  # Lightning leaves the wrapper itself in eval mode
 
 
 def _fsdp_forward(state: Any, model: Any, args: Any, kwargs: Any) -> None:

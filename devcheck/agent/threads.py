@@ -74,4 +74,4 @@ def blocking(
 @contained
 def record_failure(tickets: Sequence[Ticket], error: Exception) -> None:
     if tickets:
-        journal.write("failed", tickets=list(tickets), message=failures.message(error))
+        journal.write("failed", tickets=list(tickets), message=f"{type(error).__name__}: {failures.message(error)}")

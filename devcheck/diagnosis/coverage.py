@@ -4,7 +4,6 @@ from . import wording
 from .emulation import limit_met
 from .job import Job, World
 
-_LOOPBACK = ("localhost", "127.", "::1", "[::1]")
 _WHY_UNSEEN = "`python -I`, `-E` or `-S`, or a reset PYTHONPATH, keeps devcheck's agent out"
 
 
@@ -17,7 +16,7 @@ def gaps(job: Job, unobserved: list[str]) -> list[str]:
         found.append("a rank's records are incomplete (is the disk full?), so this job was not fully checked")
     found += [f"devcheck watches gloo and NCCL, and cannot check the backend {name}" for name in job.unwatched_backends]
     for world in job.worlds:
-        if missed := [rank for rank in _unseen(world) if _is_local(world, rank)]:
+        if missed := [rank for rank in _unseen(world) if world.is_local(rank)]:
             found.append(f"devcheck could not observe {wording.ranks(missed)}: {_WHY_UNSEEN}")
     if unobserved and not found:
         found.append(f"devcheck could not observe the torch process `{unobserved[0]}`: {_WHY_UNSEEN}")
@@ -30,20 +29,9 @@ def remote_ranks(job: Job) -> list[str]:
     return [
         f"devcheck sees only {wording.ranks(world.ranks)} of {world.size}, and claims nothing about the others"
         for world in job.worlds
-        if any(not _is_local(world, rank) for rank in _unseen(world))
+        if any(not world.is_local(rank) for rank in _unseen(world))
     ]
 
 
 def _unseen(world: World) -> list[int]:
     return [rank for rank in range(world.size) if rank not in world.ranks] if world.joined else []
-
-
-def _is_local(world: World, rank: int) -> bool:
-    placed = False
-    for seen, process in world.ranks.items():
-        local_rank, local_size = process.setting("LOCAL_RANK"), process.setting("LOCAL_WORLD_SIZE")
-        if local_rank is not None and local_size is not None:
-            placed = True
-            if 0 <= rank - (seen - local_rank) < local_size:
-                return True
-    return not placed and (world.host.startswith(_LOOPBACK) or not world.host)

@@ -1,6 +1,5 @@
 """`rank-crash`: the first rank to raise or die, told from those that it took with it."""
 
-import re
 import signal
 from typing import NamedTuple
 
@@ -10,13 +9,8 @@ from .findings import Finding, finding
 from .job import Process
 from .records import Failure, Stack
 from .source import Sources
+from .transport import blames_peer, is_transport_error
 
-# What a rank raises when a peer has gone or never came.
-_TRANSPORT = re.compile(
-    r"gloo/transport|Connection (closed|reset) by|Timed out (waiting|after)|DistNetworkError|DistStoreError"
-    r"|ncclRemoteError|NCCL communicator was aborted|Watchdog caught collective|connectFullMesh|wait timeout after"
-    r"|failed to pass monitoredBarrier|in monitoredBarrier|Operation timed out!|Failed to recv, got 0 bytes"
-)
 _RELAYED = ("ProcessRaisedException", "ProcessExitedException", "ChildFailedError", "SignalException")
 _ASKED_TO_END = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGPIPE)
 _SIGNAL_HELP = {
@@ -43,18 +37,13 @@ class Death(NamedTuple):
         return self.failure is None and (self.status is None or self.status > 0 or -self.status in _ASKED_TO_END)
 
 
-def is_transport_error(failure: Failure) -> bool:
-    """By the oldest exception of the chain: cleaning up after a real error often meets a closed connection."""
-    return bool(_TRANSPORT.search(failure.causes[-1] if failure.causes else f"{failure.type}: {failure.message}"))
-
-
 def death_of(process: Process) -> Death | None:
     ending, status = process.exit or process.end, process.status
     if process.crash:
         failure = process.crash.failure
         # The first exception is the cause, when cleaning up after it raised another.
         earlier = process.unwound
-        if earlier and f"{earlier.type}: {earlier.message}" in failure.causes and _TRANSPORT.search(failure.message):
+        if earlier and f"{earlier.type}: {earlier.message}" in failure.causes and blames_peer(failure.message):
             failure = earlier
         return None if failure.type in _RELAYED else Death(process, process.crash.time, failure)
     if process.exit:

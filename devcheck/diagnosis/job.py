@@ -9,9 +9,11 @@ from typing import NamedTuple
 from . import records as r
 from .lines import Call, Group, Line
 from .samples import SERIES, Series
+from .transport import blames_peer
 
 ANY_SOURCE = -1
 MOST_INTERNED = 50_000
+_LOOPBACK = ("localhost", "127.", "::1", "[::1]")
 
 
 class Operation(NamedTuple):
@@ -41,11 +43,13 @@ class Process:
     end: r.EndedRecord | None = None
     left: r.Spot | None = None  # where it last destroyed the default group
     unwound: r.Failure | None = None  # the last error that it issued an operation under
-    failed: list[Operation] = field(default_factory=list)  # the operations of its last wait that raised
+    failed: list[Operation] = field(default_factory=list)  # of its last wait that raised for want of a peer
+    has_raised: bool = False  # in a wait, for any reason
     timed_out: bool = False  # that wait did
     refused: Call | None = None  # its last call that the backend rejected
     gpus: dict[str, dict[str, r.GpuRecord]] = field(default_factory=dict)  # by event and UUID
     seen_on: dict[str, r.GpuRecord] = field(default_factory=dict)  # by NVML
+    peak_bytes: dict[str, int | None] = field(default_factory=dict)
     blind: bool = False  # its records have a gap
     groups: dict[int, Group] = field(default_factory=dict)
     lanes: dict[int, tuple[Line, int]] = field(default_factory=dict)
@@ -121,6 +125,18 @@ class World:
     def blind(self) -> bool:
         return any(process.blind for process in self.ranks.values())
 
+    def is_local(self, rank: int) -> bool:
+        """Whether a rank runs on a node whose records are read."""
+        placed = False
+        for seen, process in self.ranks.items():
+            local_rank, local_size = process.setting("LOCAL_RANK"), process.setting("LOCAL_WORLD_SIZE")
+            if local_rank is not None and local_size is not None:
+                placed = True
+                if 0 <= rank - (seen - local_rank) < local_size:
+                    return True
+        by_scheduler = any("SLURM_PROCID" in process.header.seat for process in self.ranks.values())
+        return not placed and not by_scheduler and (self.host.startswith(_LOOPBACK) or not self.host)
+
     def line(self, group: Group, kind: str, members: tuple[int, ...], on_stream: bool = False, tag: int = 0) -> Line:
         key = (group, kind, members if kind == "channel" else (), on_stream, tag)
         if key not in self.lines:
@@ -131,6 +147,7 @@ class World:
 class Job:
     def __init__(self, virtual: bool = False) -> None:
         self.virtual = virtual
+        self.spans_nodes = False  # the records of other nodes are read too
         self.notices: dict[str, None] = {}
         self.processes: list[Process] = []
         self.worlds: list[World] = []
@@ -188,8 +205,14 @@ class Job:
         for world in self._grown:
             for line in world.lines.values():
                 if line.kind != "creation" and not loosely_matched(line):
-                    line.check([rank for rank in line.members if rank in world.ranks])
+                    line.check(self._expected(world, line.members))
         self._grown.clear()
+
+    def _expected(self, world: World, members: tuple[int, ...]) -> list[int]:
+        """The ranks whose records are to be had."""
+        if self.spans_nodes or len(world.ranks) == world.size:
+            return list(members)
+        return [rank for rank in members if rank in world.ranks or world.is_local(rank)]
 
     def _apply(self, process: Process, record: r.AnyRecord) -> None:
         match record:
@@ -226,10 +249,11 @@ class Job:
                     process.refused = line.call(rank, position)
                     line.remove(rank, position)
             case r.FailedRecord():
-                process.failed = process.operations_of(record.tickets)
+                operations = process.operations_of(record.tickets)
+                process.failed, process.has_raised = operations if blames_peer(record.message) else [], True
                 process.timed_out = "timed out" in record.message.lower() or "timeout" in record.message.lower()
-                for line in {operation.line for operation in process.failed}:
-                    line.break_at(max(each.position for each in process.failed if each.line is line))
+                for line in {operation.line for operation in operations}:
+                    line.break_at(max(each.position for each in operations if each.line is line))
             case r.LeaveRecord() if process.rank is not None:
                 group = process.groups[record.group]
                 group.left[process.rank] = record.spot
@@ -262,14 +286,14 @@ class Job:
         world, key = group.world, (group, record.series)
         if key not in world.series:
             world.series[key] = SERIES[type(record)]()
-        world.series[key].add(rank, record, observed=len(world.ranks.keys() & group.members))
+        world.series[key].add(rank, record, observed=len(self._expected(world, group.members)))
         self._note_files(record.frames + getattr(record, "logged_at", ()))
 
     def _seat(self, process: Process, record: r.WorldRecord) -> None:
         """One port serves one job after another: a rank belongs to the first that still has room for it."""
         place = (record.place, process.attempt)
         for world in self.worlds:
-            given_up = not world.joined and all(each.is_over or each.failed for each in world.ranks.values())
+            given_up = not world.joined and all(each.is_over or each.has_raised for each in world.ranks.values())
             has_room = record.rank not in world.ranks and (record.size == world.size or not world.joined)
             if world.place == place and has_room and not (given_up and self._came_later(process, world)):
                 break
@@ -279,7 +303,8 @@ class Job:
         if process.world:
             self._grown.add(process.world)
         world.ranks[record.rank], world.sizes[record.rank] = process, record.size
-        process.world, process.rank, process.failed, process.left = world, record.rank, [], None
+        process.world, process.rank, process.left = world, record.rank, None
+        process.failed, process.has_raised = [], False
 
     @staticmethod
     def _came_later(process: Process, world: World) -> bool:

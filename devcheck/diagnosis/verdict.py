@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from . import wording
 from .contexts import stray_contexts
-from .crashes import Death, crash_finding, death_of, is_transport_error
+from .crashes import Death, crash_finding, death_of
 from .deadlocks import cycle_finding, find_cycle
 from .divergence import divergence_finding, first_divergence
 from .emulation import limit_met
@@ -16,6 +16,7 @@ from .placement import placement_finding
 from .seats import holder
 from .silent import silent_findings
 from .source import Sources
+from .transport import is_transport_error
 from .waiting import Block, Standstill, has_gone, need, standstills
 
 MOST_CONCLUSIONS = 10

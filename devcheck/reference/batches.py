@@ -85,7 +85,10 @@ def _is_per_sample(node: Any, samples: int | None, dim: int) -> bool:
     if isinstance(node, PerSample):
         return True
     names = type(node) is tuple and all(isinstance(entry, str) for entry in node)  # as DataLoader collates them
-    return (isinstance(node, list) or names) and len(node) == samples and _lengths(node, dim) != {samples}
+    if not (isinstance(node, list) or names) or len(node) != samples:
+        return False
+    parts = [entry for entry in node if not (isinstance(entry, list) and len(entry) == samples)]
+    return not (_lengths(node, dim) and _lengths(parts, dim) <= {samples})
 
 
 def batch_size(batch: Any, dim: int = 0) -> int | None:

@@ -69,8 +69,7 @@ def _require_same_metrics(ranks: list[dict[str, Any]]) -> None:
 
 def _merge(metric: Metric, ranks: list[tuple[int, dict[str, Any]]]) -> None:
     """Give the metric the state of all ranks."""
-    updated = [rank for rank in ranks if rank[0]]
-    if isinstance(metric, Running) and len(updated) > 1:
+    if isinstance(metric, Running):
         raise SyncError("Running keeps the latest updates, and those of different ranks have no order")
     for name, default in metric._defaults.items():
         local = getattr(metric, name)

@@ -125,7 +125,7 @@ class Decoder:
             return trees.rebuild(
                 example, {**parts, trees.ENCODINGS: None} if hasattr(example, trees.ENCODINGS) else parts
             )
-        cls = type(example) if example is not None else _loaded_class(kind)
+        cls: Any = type(example) if example is not None else _loaded_class(kind)
         if cls in trees.registered:
             return trees.registered[cls][1](parts)
         if issubclass(cls, tuple) and hasattr(cls, "_make"):

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
 from ..diagnosis import wording
@@ -85,11 +84,15 @@ class Terminal:
         self._print(Text.assemble("  ", (result.status, STATUS_COLOURS[result.status]), reason, "\n"))
 
     def _grid(self, rows: list[list[str]]) -> None:
-        if len(rows) > 1:
-            table = Table(*rows[0], box=None)
-            for row in rows[1:]:
-                table.add_row(*(Text(one_line(cell)) for cell in row))
-            self._print(table)
+        widths = [max(len(one_line(cell)) for cell in column) + 2 for column in zip(*rows, strict=True)]
+        for at, row in enumerate(rows if len(rows) > 1 else []):
+            cells = [
+                (one_line(cell).ljust(width), STATUS_COLOURS.get(cell, ""))
+                for cell, width in zip(row, widths, strict=True)
+            ]
+            line = Text.assemble(*cells, style="" if at else "bold")
+            line.rstrip()
+            self._print(line)
 
     def survey(self, survey: Survey, outcome: Outcome, versions: dict[str, str]) -> None:
         self._print(", ".join(f"{name} {version}" for name, version in {**versions, **outcome.versions}.items()))
@@ -107,14 +110,17 @@ class Terminal:
             self._print("no rank is on a GPU that is not its own")
 
     def table(self, results: list[ScenarioResult]) -> None:
-        table = Table("scenario", "status", "buggy path", "fixed path", "GPUs", box=None, pad_edge=False)
-        for result in results:
-            buggy, fixed = (Text(one_line(brief(path))) for path in (result.buggy, result.fixed))
-            gpus = ran.gpus.kind if (ran := result.buggy or result.fixed) else "-"
-            table.add_row(
-                Text(one_line(result.name)), Text(result.status, STATUS_COLOURS[result.status]), buggy, fixed, gpus
-            )
-        self._print(table)
+        self._grid(summary_rows(results))
+
+
+def summary_rows(results: list[ScenarioResult]) -> list[list[str]]:
+    rows = [["scenario", "status", "buggy path", "fixed path", "GPUs"]]
+    for result in results:
+        ran = result.buggy or result.fixed
+        rows.append(
+            [result.name, result.status, brief(result.buggy), brief(result.fixed), ran.gpus.kind if ran else "-"]
+        )
+    return rows
 
 
 def tally(outcome: Outcome) -> str:

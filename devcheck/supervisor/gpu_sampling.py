@@ -17,7 +17,6 @@ class GpuSampler:
     def __init__(self, job: Job) -> None:
         self._job, self._latest = job, Survey()
         self._merged: Survey | None = None
-        self._peaks: dict[tuple[int, str], int | None] = {}
         self._unknowns: dict[str, None] = {}
         self._stopping = threading.Event()
         if not job.virtual:
@@ -50,8 +49,8 @@ class GpuSampler:
             for occupant in gpu.processes:
                 process = self._job.find(node, occupant.pid)
                 if process and not process.end and gpu.uuid:
-                    key = (process.pid, gpu.uuid)
-                    self._peaks[key] = max(filter(None, [occupant.used_bytes, self._peaks.get(key)]), default=None)
+                    figures = [occupant.used_bytes, process.peak_bytes.get(gpu.uuid)]
+                    process.peak_bytes[gpu.uuid] = max(filter(None, figures), default=None)
                     process.seen_on[gpu.uuid] = GpuRecord("context", gpu.uuid, name=gpu.name, number=gpu.number)
 
     def table(self) -> GpuTable:
@@ -63,6 +62,6 @@ class GpuSampler:
                     each for each in (numbers.get(uuid), context.number, context.index, 0) if each is not None
                 )
                 own = uuid in own_gpus(process) if own_gpus(process) else None
-                holdings.append(Holding(process.seat, number, self._peaks.get((process.pid, uuid)), own))
+                holdings.append(Holding(process.seat, number, process.peak_bytes.get(uuid), own))
         kind = "virtual" if self._job.virtual else "real" if holdings or numbers else "none"
         return GpuTable(kind, holdings, list(self._unknowns))  # type: ignore[arg-type]

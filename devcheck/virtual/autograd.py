@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.utils.checkpoint
 
 from ..agent.patching import wrap
 from . import places, rules
@@ -106,9 +107,20 @@ def _group_by_device_and_dtype(lists: list[list[Any]], with_indices: bool = Fals
     return groups
 
 
+def _as_it_is_on_the_cpu(describe: Callable[[Any], Any], tensor: Any) -> Any:
+    from . import mode
+
+    with mode.switched(False):
+        return describe(tensor)
+
+
 def install() -> None:
     wrap(torch.autograd, "_engine_run_backward", _run_backward)
     apply = torch.autograd.Function.apply.__func__
     torch.autograd.Function.apply = classmethod(functools.wraps(apply)(lambda *args, **kw: _apply(apply, *args, **kw)))
     wrap(torch.autograd.function.BackwardCFunction, "apply", _backward)
+    # Hooks on saved tensors run beneath the mode when packing and above it when unpacking.
+    wrap(torch.autograd.graph.save_on_cpu, "__init__", lambda original, hooks, *_, **__: original(hooks))
+    checks = torch.utils.checkpoint._allowed_determinism_checks_to_fns
+    checks["default"] = functools.partial(_as_it_is_on_the_cpu, checks["default"])
     torch._C._group_tensors_by_device_and_dtype = _group_by_device_and_dtype

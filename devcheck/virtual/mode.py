@@ -96,10 +96,17 @@ def _call_script(original: Callable[..., Any], script: Any, /, *args: Any, **kwa
         return places.claim(result, place) if place else result
 
 
+def _from_numpy(original: Callable[..., Any], array: Any) -> Any:
+    tensor = original(array)  # which asks no mode
+    with torch._C.DisableTorchFunction():
+        return places.put(tensor, places.here(CPU, "torch.from_numpy"))
+
+
 def install() -> None:
     wrap(torch.utils._device.DeviceContext, "__enter__", _beneath_default_device)
     wrap(torch.utils._device.DeviceContext, "__exit__", _beneath_default_device)
     wrap(threading.Thread, "_bootstrap_inner", _start_thread)
     wrap(torch._C.ScriptFunction, "__call__", _call_script)
     wrap(torch._C.ScriptMethod, "__call__", _call_script)
+    wrap(torch, "from_numpy", _from_numpy)
     _set_at_bottom(True)

@@ -1,0 +1,20 @@
+"""What a rank raises when a peer has gone or never came."""
+
+import re
+
+from .records import Failure
+
+_TRANSPORT = re.compile(
+    r"gloo/transport|Connection (closed|reset) by|Timed out (waiting|after)|DistNetworkError|DistStoreError"
+    r"|ncclRemoteError|NCCL communicator was aborted|Watchdog caught collective|connectFullMesh|wait timeout after"
+    r"|failed to pass monitoredBarrier|in monitoredBarrier|Operation timed out!|Failed to recv, got 0 bytes"
+)
+
+
+def blames_peer(message: str) -> bool:
+    return bool(_TRANSPORT.search(message))
+
+
+def is_transport_error(failure: Failure) -> bool:
+    """By the oldest exception of the chain: cleaning up after a real error often meets a closed connection."""
+    return blames_peer(failure.causes[-1] if failure.causes else f"{failure.type}: {failure.message}")

@@ -1,0 +1,199 @@
+import textwrap
+
+import pytest
+from programs import Program, check, run_table
+
+SETUP = """
+torch.manual_seed(rank)
+net = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1))
+def train(forward, optimizer, steps=6, batch=lambda step: torch.randn(3, 4), after=lambda step: None):
+    for step in range(steps):
+        optimizer.zero_grad()
+        forward(batch(step)).square().mean().backward()  # <-
+        optimizer.step()  # <-
+        after(step)
+def sgd(rate=0.01):
+    return torch.optim.SGD(net.parameters(), rate, momentum=0.5)
+"""
+LIGHTNING = """
+import lightning as L
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+class Model(L.LightningModule):
+    def __init__(self, sync):
+        super().__init__()
+        self.net, self.sync = nn.Linear(2, 1), sync
+    def training_step(self, batch, index):
+        return self.net(batch).square().mean()
+    def validation_step(self, batch, index):
+        self.log("loss", self.net(batch).square().mean(), sync_dist=self.sync)  # <-
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters(), lr=0.1)
+        plateau = {"lr_scheduler": torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer), "monitor": "loss"}
+        return {"optimizer": optimizer, **(plateau if not self.trainer.callback_list else {})}
+def fit(sync, *callbacks, **options):
+    torch.manual_seed(0)
+    trainer = L.Trainer(accelerator="cpu", devices=size, strategy="ddp", max_epochs=2, logger=False,
+                        callbacks=list(callbacks), **options)
+    trainer.callback_list = callbacks
+    trainer.fit(Model(sync), *[torch.utils.data.DataLoader(torch.randn(8, 2))] * 2)  # <-
+"""
+DIVERGENCE, DUPLICATE, UNSYNCED = "replica-divergence", "duplicate-data", "unsynced-metric"
+
+
+def ddp(body, *expected, **options):
+    return Program(SETUP + textwrap.dedent(body), *expected, **options)
+
+
+def lightning(body, *expected):
+    return Program(LIGHTNING + body, *expected, backend=None)
+
+
+PROGRAMS = {
+    "bypassed": ddp(
+        "model = DDP(net)\ntrain(model.module, sgd())",
+        DIVERGENCE,
+        "`0.weight` drift apart at optimizer step 1: forward",
+    ),
+    "unfrozen": ddp(
+        """
+        net[0].requires_grad_(False)
+        train(DDP(net), sgd(), after=lambda step: net.requires_grad_() if step == 2 else None)
+        """,
+        DIVERGENCE,
+        "at optimizer step 4: it was unfrozen",
+    ),
+    "in-place": ddp(
+        "train(DDP(net), sgd(), after=lambda step: net[1].bias.data.add_(rank))",
+        DIVERGENCE,
+        "changed in place",
+        ranks=3,
+    ),
+    "in-place-late": ddp(
+        "train(DDP(net), sgd(), 200, after=lambda step: net[1].bias.data.add_(rank * (step == 140)))",
+        DIVERGENCE,
+        "changed in place",
+    ),
+    "learning-rates": ddp("train(DDP(net), sgd(0.01 * (1 + rank)))", DIVERGENCE, "0.01 on rank 0, 0.02 on rank 1"),
+    "optimizer-state-on-one-rank": ddp(
+        """
+        optimizer = sgd()
+        train(DDP(net), optimizer, after=lambda step: optimizer.state.clear() if rank else None)
+        """,
+        DIVERGENCE,
+        "optimizer's state",
+    ),
+    "same-batches": ddp("model = DDP(net)\ntorch.manual_seed(0)\ntrain(model, sgd())", DUPLICATE, "ranks 0-2", ranks=3),
+    "same-batches-on-two-of-three": ddp(
+        "model = DDP(net)\ntorch.manual_seed(rank % 2)\ntrain(model, sgd())", DUPLICATE, "ranks 0, 2", ranks=3
+    ),
+    "same-batches-when-sharded": ddp(
+        """
+        from torch.distributed.fsdp import fully_shard
+        torch.manual_seed(0)
+        train(fully_shard(net), sgd())
+        """,
+        DUPLICATE,
+    ),
+    "plateau": ddp(
+        """
+        optimizer = sgd()
+        plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0)
+        train(DDP(net), optimizer, after=lambda step: plateau.step([step, 9 - step][rank]))  # <-
+        """,
+        UNSYNCED,
+        "0 on rank 0, 9 on rank 1",
+    ),
+    "early-stopping": lightning("fit(False, EarlyStopping('loss'))", UNSYNCED, "`loss` drives early stopping"),
+    "early-stopping-and-checkpoint": lightning(
+        "fit(False, EarlyStopping('loss'), ModelCheckpoint(monitor='loss'))", UNSYNCED, "and the choice of checkpoint"
+    ),
+    "lightning-plateau": lightning("fit(False)", UNSYNCED, "`loss` drives the learning-rate schedule"),
+    "lightning-without-sampler": lightning("fit(True, use_distributed_sampler=False)", DUPLICATE),
+    "lightning-synced": lightning("fit(True, EarlyStopping('loss'), ModelCheckpoint(monitor='loss'))"),
+    "keeping-every-checkpoint": lightning("fit(False, ModelCheckpoint(monitor='loss', save_top_k=-1))"),
+    "constant-inputs": ddp("train(DDP(net), sgd(), batch=lambda step: torch.ones(3, 4))"),
+    "join": ddp("model = DDP(net)\nwith model.join():\n    train(model, sgd(), 3 + 3 * rank)\ntrain(model, sgd())"),
+    "accumulating-under-no-sync": ddp(
+        """
+        model = DDP(net)
+        def accumulate(step):
+            with model.no_sync():
+                model(torch.randn(3, 4)).sum().backward()
+            return torch.randn(3, 4)
+        train(model, sgd(), batch=accumulate)
+        """
+    ),
+    "local-sgd-under-no-sync": ddp("model = DDP(net)\nwith model.no_sync():\n    train(model, sgd())"),
+    "local-sgd-by-hand": ddp(
+        """
+        def average(step):
+            if step % 4 == 3:
+                flat = nn.utils.parameters_to_vector(net.parameters()).detach()
+                dist.all_reduce(flat)
+                nn.utils.vector_to_parameters(flat / size, net.parameters())
+        model = DDP(net)
+        train(model.module, sgd(), 11, after=average)
+        """
+    ),
+    "torchs-local-sgd": ddp(
+        """
+        from torch.distributed.algorithms.ddp_comm_hooks import post_localSGD_hook as local
+        from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
+        from torch.distributed.optim import PostLocalSGDOptimizer
+        model = DDP(net)
+        model.register_comm_hook(local.PostLocalSGDState(None, dist.new_subgroups(1)[0], 2), local.post_localSGD_hook)
+        train(model, PostLocalSGDOptimizer(sgd(), PeriodicModelAverager(50, 2)))
+        """
+    ),
+    "gradients-averaged-by-hand": ddp(
+        """
+        model, optimizer = DDP(net), sgd()
+        optimizer.register_step_pre_hook(lambda *_: [dist.all_reduce(each.grad) for each in net.parameters()] and None)
+        train(model.module, optimizer)
+        """
+    ),
+    "sharded-optimizer": ddp(
+        """
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+        train(DDP(net), ZeroRedundancyOptimizer(net.parameters(), torch.optim.Adam))
+        """
+    ),
+    "parameters-that-ddp-ignores": ddp(
+        "DDP._set_params_and_buffers_to_ignore_for_model(net, ['1.weight'])\ntrain(DDP(net), sgd())"
+    ),
+    "stages-with-their-own-groups": ddp(
+        """
+        model = DDP(net, process_group=[dist.new_group([0, 1]), dist.new_group([2, 3])][rank // 2])
+        torch.manual_seed(rank % 2)
+        train(model, sgd())
+        """,
+        ranks=4,
+    ),
+    "tensor-parallel": ddp(
+        """
+        from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+        parallelize_module(net, dist.init_device_mesh("cpu", (size,)), {"0": ColwiseParallel(), "1": RowwiseParallel()})
+        torch.manual_seed(0)
+        train(net, sgd())
+        """
+    ),
+    "independent-models": ddp(
+        """
+        optimizer = sgd()
+        plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
+        train(net, optimizer, after=lambda step: plateau.step(rank))
+        """
+    ),
+    "compiled": ddp("train(torch.compile(DDP(net), backend='aot_eager'), sgd())"),
+    "compiled-inside": ddp("train(DDP(torch.compile(net, backend='aot_eager', fullgraph=True)), sgd())"),
+}
+
+
+@pytest.fixture(scope="module")
+def outcomes(tmp_path_factory):
+    return run_table(PROGRAMS, tmp_path_factory.mktemp("programs"))
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_a_silent_fault_is_named_and_a_deliberate_difference_is_not(outcomes, name):
+    check(PROGRAMS[name], *outcomes[name])

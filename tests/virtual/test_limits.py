@@ -1,0 +1,57 @@
+import pytest
+from support import forking_script, script, watch
+
+pytestmark = pytest.mark.smoke
+VIRTUAL = ["--virtual-gpus", "2"]
+ONLY_FOR_CUDA = """
+library = torch.library.Library("mine", "DEF")
+library.define("double(Tensor x) -> Tensor")
+library.impl("double", lambda x: x * 2, "CUDA")
+torch.ops.mine.double(torch.ones(1).cuda())
+"""
+TRITON = """
+import triton
+@triton.jit
+def kernel(pointer):
+    pass
+kernel[(1,)](torch.ones(1).cuda())
+"""
+EXTENSION = "from torch.utils.cpp_extension import load_inline\nload_inline('mine', '', cuda_sources='__global__')"
+
+
+@pytest.mark.parametrize("program", ["torch.cuda.CUDAGraph()", ONLY_FOR_CUDA, TRITON, EXTENSION])
+def test_what_cannot_be_emulated_is_not_blamed_on_the_script(program):
+    done = watch("python", script(program), options=VIRTUAL)
+    assert (done.status, done.codes) == (2, []) and "this is devcheck's limit" in done.stderr
+
+
+def test_a_limit_on_one_rank_is_no_missing_collective_on_the_other():
+    forking_script("if rank:\n    torch.cuda.CUDAGraph()\ndist.barrier()", backend="nccl")
+    done = watch("python", "train.py", options=VIRTUAL)
+    assert (done.status, done.codes) == (2, [])
+
+
+def test_compile_runs_eagerly_and_the_run_says_so():
+    script("print(list(torch.compile(nn.Linear(1, 1).cuda(), mode='max-autotune').state_dict())[0])\n"
+           "print(torch.compile(lambda x: x + 1)(torch.ones(1).cuda()))")  # fmt: skip
+    done = watch("python", "train.py", options=VIRTUAL)
+    done.assert_clean()
+    assert done.stdout == "_orig_mod.weight\ntensor([2.], device='cuda:0')\n"
+    assert "ran eagerly" in done.stderr and "on virtual GPUs" in done.stderr
+    assert done.document["gpus"]["kind"] == "virtual"
+
+
+@pytest.mark.parametrize("program", ["torch.ones(1, device='cuda:63')", "torch.cuda.set_device(63)"])
+def test_a_script_that_lacks_a_gpu_gets_a_hint(program):
+    done = watch("python", script(program))
+    assert done.status == 1 and "--virtual-gpus" in done.findings[0]["help"]
+
+
+def test_a_gpu_tensor_stays_one_in_a_spawned_process():
+    script("""
+        def show(rank, tensor):
+            print(tensor.device)
+        if __name__ == "__main__":
+            torch.multiprocessing.spawn(show, (torch.ones(1, device=1),))
+    """)
+    assert watch("python", "train.py", options=VIRTUAL).stdout == "cuda:1\n"

@@ -1,0 +1,238 @@
+import pytest
+from programs import Program, check, run_table
+
+
+def ranks(body, *expected, **options):
+    return Program(body, *expected, **{"backend": "nccl", "gpus": True, **options})
+
+
+def alone(body, *expected):
+    return Program(body, *expected, gpus=True, one_process=True)
+
+
+SCALED = """
+class Scaled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Linear(2, 2)
+        self.scale = torch.ones(2){}
+        self.heads = [nn.Linear(2, 2)]
+    def forward(self, x):
+        return {}  # <-
+"""
+MISMATCH = "device-mismatch"
+
+PROGRAMS = {
+    "plain-attribute": alone(
+        SCALED.format("", "self.net(x) * (2 * self.scale)") + "Scaled().cuda()(torch.ones(2, device=0))",
+        MISMATCH,
+        "`self.scale` is a plain attribute, so `.to()` did not move it",
+    ),
+    "plain-attribute-in-replica": alone(
+        SCALED.format(".cuda()", "self.net(x) * self.scale") + "nn.DataParallel(Scaled().cuda())(torch.ones(4, 2))",
+        MISMATCH,
+        "`self.scale` is a plain attribute, so DataParallel did not copy it",
+    ),
+    "plain-list-of-modules": alone(
+        SCALED.format("", "self.heads[0](x)") + "Scaled().cuda()(torch.ones(2, device=0))", MISMATCH, "nn.ModuleList"
+    ),
+    "model-not-moved": alone(
+        "model = nn.Sequential(nn.Conv1d(1, 1, 1))\nmodel(torch.ones(1, 1).cuda())  # <-",
+        MISMATCH,
+        "the module `model` was not moved",
+    ),
+    "input-not-moved": alone(
+        "x = torch.ones(2)\nnn.Linear(2, 2).cuda()(x)  # <-", MISMATCH, "`x` is on cpu and meets one on cuda:0"
+    ),
+    "batch-class": alone(
+        """
+        class PairBatch:
+            def __init__(self):
+                self.query = torch.ones(2)
+        batch = PairBatch()
+        nn.Linear(2, 2).cuda()(batch.query)  # <-
+        """,
+        MISMATCH,
+        "`batch` is a `PairBatch`, which has no `.to()`",
+    ),
+    "loaded-onto-another-gpu": alone(
+        """
+        torch.save(torch.ones(2).cuda(), "mean.pt")
+        torch.cuda.set_device(1)
+        mean = torch.load("mean.pt")
+        torch.ones(2).cuda() - mean  # <-
+        """,
+        MISMATCH,
+        "created on cuda:0 by `torch.load` at buggy.py:13",
+    ),
+    "numpy-of-an-output": alone(
+        "model = nn.Linear(2, 2).cuda()\nscores = model(torch.ones(2).cuda()).detach()\nscores.numpy()  # <-",
+        MISMATCH,
+        "`scores` is on cuda:0, where a host tensor is needed",
+    ),
+    "cpu-tensor-in-backward": alone(
+        """
+        weight = torch.ones(2, device=0, requires_grad=True)
+        weight.register_hook(lambda gradient: gradient * torch.ones(2))  # <-
+        weight.sum().backward()
+        """,
+        MISMATCH,
+    ),
+    "cuda-in-a-forked-worker": alone(
+        """
+        torch.ones(1).cuda()
+        list(torch.utils.data.DataLoader([1], num_workers=1, collate_fn=lambda _: torch.ones(1).cuda()))  # <-
+        """,
+        "rank-crash",
+        "DataLoader worker",
+    ),
+    "cpu-tensor-sent": ranks(
+        "(dist.recv if rank else dist.send)(torch.ones(1), 1 - rank)  # <-", "cpu-collective", "NCCL takes only CUDA"
+    ),
+    "cpu-tensor-on-one-rank": ranks(
+        "total = torch.ones(1) if rank else torch.ones(1).cuda()\ndist.all_reduce(total)  # <-",
+        "cpu-collective",
+        "rank 1 calls `all_reduce()` with `total` on the CPU",
+    ),
+    "objects-without-set-device": ranks(
+        "dist.init_process_group('nccl')\ndist.all_gather_object([None] * size, rank)  # <-",
+        "duplicate-device",
+        "ranks 0-1 share GPU 0",
+        backend=None,
+    ),
+    "one-visible-gpu-for-all": ranks(
+        "os.environ['CUDA_VISIBLE_DEVICES'] = '1'\ndist.init_process_group('nccl', device_id=0)  # <-",
+        "duplicate-device",
+        "share GPU 1",
+        backend=None,
+    ),
+    "memory-of-every-gpu-is-asked": ranks(
+        "[torch.cuda.mem_get_info(gpu) for gpu in range(size)]  # <-\ndist.all_reduce(torch.ones(1).cuda())",
+        "stray-context",
+        "which belong to ranks 0-2",
+        ranks=3,
+    ),
+    "large-sends-cross": ranks("dist.send(torch.ones(1 << 20).cuda(), 1 - rank)  # <-", "deadlock"),
+    "small-send-is-never-received": ranks(
+        "if rank == 0:\n    dist.send(torch.ones(1).cuda(), 1)  # <-\ndist.barrier()\ndist.destroy_process_group()",
+        "missing-collective",
+    ),
+    "small-sends-are-buffered": ranks(
+        """
+        sent, got = torch.full((4,), rank).cuda(), torch.zeros(4).long().cuda()
+        dist.send(sent, 1 - rank, tag=rank)
+        sent.fill_(9)
+        dist.recv(got, 1 - rank, tag=7)
+        assert got.tolist() == [1 - rank] * 4
+        """
+    ),
+    "batched-exchange": ranks(
+        """
+        got = torch.zeros(1 << 20).cuda()
+        exchange = [dist.P2POp(dist.isend, got + rank, 1 - rank), dist.P2POp(dist.irecv, got, 1 - rank)]
+        [work.wait() for work in dist.batch_isend_irecv(exchange)]
+        assert got[0] == 1 - rank
+        """
+    ),
+    "what-only-gloo-refuses": ranks(
+        """
+        parts = [torch.zeros(1 + other, 2).cuda() for other in range(size)]
+        dist.all_gather(parts, torch.full((1 + rank, 2), 1.0 + rank).cuda(), async_op=True).wait()
+        assert [part.sum().item() for part in parts] == [2, 8]
+        stacked = torch.zeros(size, 2).cuda()
+        dist.all_gather_into_tensor(stacked, torch.full((2,), 1.0 + rank).cuda())
+        own = torch.zeros(2).cuda()
+        dist.reduce_scatter_tensor(own, stacked, dist.ReduceOp.AVG)
+        assert own.tolist() == [1 + rank] * 2
+        """
+    ),
+    "each-rank-sees-one-gpu": ranks(
+        """
+        os.environ["CUDA_VISIBLE_DEVICES"] = str(rank)
+        dist.init_process_group()
+        assert torch.cuda.device_count() == 1
+        DDP(nn.Linear(1, 1).cuda())(torch.ones(1).cuda()).backward()
+        """,
+        backend=None,
+    ),
+    "ranks-share-a-gpu-over-gloo": ranks(
+        "dist.init_process_group('gloo')\ndist.all_reduce(torch.ones(1).cuda())\ndist.barrier()", backend=None
+    ),
+    "cpu-and-gpu-backends": ranks(
+        "dist.all_reduce(torch.ones(1))\ndist.all_reduce(torch.ones(1).cuda())\ndist.all_gather_object([0] * size, 1)",
+        backend="cpu:gloo,cuda:nccl",
+    ),
+    "one-process-uses-both-gpus": alone(
+        """
+        first, second = nn.Linear(2, 2).cuda(0), nn.Linear(2, 2).cuda(1)
+        optimizer = torch.optim.Adam([*first.parameters(), *second.parameters()])
+        second(first(torch.ones(2, device=0)).to(1)).sum().backward()
+        optimizer.step()
+        """
+    ),
+    "sync-batchnorm-equals-one-big-batch": ranks(
+        """
+        torch.manual_seed(0)
+        data, weights = torch.randn(7, 3, 2), torch.randn(7, 3, 2)
+        own, whole = data.split([3, 4])[rank].cuda().requires_grad_(), data.clone().requires_grad_()
+        synced, plain = nn.SyncBatchNorm(3).cuda(), nn.BatchNorm1d(3)
+        (synced(own) * weights.split([3, 4])[rank].cuda()).sum().backward()
+        (plain(whole) * weights).sum().backward()
+        dist.all_reduce(synced.weight.grad)
+        torch.testing.assert_close(own.grad.cpu(), whole.grad.split([3, 4])[rank])
+        torch.testing.assert_close(synced.weight.grad.cpu(), plain.weight.grad)
+        torch.testing.assert_close(synced.running_var.cpu(), plain.running_var)
+        """
+    ),
+    "training-gives-the-cpus-weights": alone(
+        """
+        def train(device, make_optimizer):
+            torch.manual_seed(0)
+            layers = nn.Conv1d(3, 8, 1), nn.BatchNorm1d(8), nn.TransformerEncoderLayer(4, 2, 8, dropout=0)
+            model = nn.Sequential(*layers).to(device)
+            optimizer = make_optimizer(model.parameters())
+            for _ in range(10):
+                optimizer.zero_grad()
+                model(torch.randn(5, 3, 4).to(device))[..., 0].square().mean().backward()
+                nn.utils.clip_grad_norm_(model.parameters(), 1)
+                optimizer.step()
+            return [value.cpu() for value in model.state_dict().values()]
+        for make in (torch.optim.AdamW, lambda weights: torch.optim.SGD(weights, 0.1, momentum=0.9)):
+            assert all(map(torch.equal, train("cuda:1", make), train("cpu", make)))
+        """
+    ),
+    "default-device-and-tensor-type": alone(
+        """
+        torch.set_default_device("cuda:1")
+        assert str(nn.Linear(1, 1)(torch.ones(1)).device) == str(torch.get_default_device()) == "cuda:1"
+        torch.set_default_device(None)
+        assert torch.ones(1).is_cpu and torch.ones(1).cuda().is_cuda
+        torch.set_default_tensor_type("torch.cuda.FloatTensor")
+        assert torch.ones(1).is_cuda
+        """
+    ),
+    "communication-hook": ranks(
+        """
+        from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook as power
+        low_rank = power.PowerSGDState(None, start_powerSGD_iter=2, min_compression_rate=0.1)
+        for state, hook in ((None, default_hooks.fp16_compress_hook), (low_rank, power.powerSGD_hook)):
+            model = DDP(nn.Linear(8, 8).cuda(), gradient_as_bucket_view=True)
+            model.register_comm_hook(state, hook)
+            optimizer = torch.optim.SGD(model.parameters(), 0.1)
+            for _ in range(4):
+                model(torch.randn(8).cuda() + rank).sum().backward()
+                optimizer.step()
+        """
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def outcomes(tmp_path_factory):
+    return run_table(PROGRAMS, tmp_path_factory.mktemp("programs"))
+
+
+@pytest.mark.smoke
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_a_program_fails_where_a_gpu_node_would_and_only_there(outcomes, name):
+    check(PROGRAMS[name], *outcomes[name])
