@@ -5,7 +5,7 @@ import sys
 import typer
 
 from ..errors import DevcheckError
-from . import list_scenarios, probe, run, watch
+from . import explain, list_scenarios, probe, report, run, watch
 
 app = typer.Typer(
     help="Reproduce and diagnose multi-device bugs in PyTorch and Lightning.",
@@ -19,6 +19,8 @@ app.command("list")(list_scenarios.list_scenarios)
 app.command()(run.run)
 app.command(context_settings={"allow_interspersed_args": False})(watch.watch)
 app.command()(probe.probe)
+app.command()(report.report)
+app.command()(explain.explain)
 
 
 def main() -> None:

@@ -49,8 +49,20 @@ def require_writable(file: Path | None, option: str = "--json") -> None:
         file.unlink()
 
 
-def write_json(file: Path | None, run: "Run") -> None:
-    from ..report import json_report
+def publish(json_file: Path | None, run: "Run") -> None:
+    """Write `--json`, and tell GitHub Actions when running under it."""
+    from ..report import github, json_report, markdown
+    from ..supervisor.folder import redacted
 
-    if file:
-        file.write_text(json_report.render(run), "utf-8")
+    under_actions = os.environ.get("GITHUB_ACTIONS") == "true" and run.kind != "probe"
+    if not json_file and not under_actions:
+        return
+    run = redacted(run)
+    if json_file:
+        json_file.write_text(json_report.render(run), "utf-8")
+    if under_actions:
+        folder = os.path.relpath(os.getcwd(), os.environ.get("GITHUB_WORKSPACE", "."))
+        sys.stderr.write(github.annotations(run, folder))
+        if summary := os.environ.get("GITHUB_STEP_SUMMARY"):
+            with open(summary, "a", encoding="utf-8") as file:
+                file.write(markdown.render(run))

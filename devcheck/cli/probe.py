@@ -16,4 +16,4 @@ def probe(json_file: options.JsonFile = None) -> None:
     run.survey.unknowns += unknowns
     run.outcome = Outcome(findings=findings, versions=folder.installed_versions())
     Terminal(stderr=False).survey(run.survey, run.outcome, run.versions)
-    options.write_json(json_file, run)
+    options.publish(json_file, run)

@@ -56,7 +56,7 @@ def run(
         interruption = 128 + interrupted.number
     if len(saved.scenarios) > 1:
         terminal.table(saved.scenarios)
-    options.write_json(json_file, saved)
+    options.publish(json_file, saved)
     folder.save(run_folder, saved)
     terminal.say(f"{'interrupted; ' if interruption else ''}saved in {folder.shown(run_folder)}")
     statuses = {result.status for result in saved.scenarios}

@@ -51,7 +51,7 @@ def watch(
     except DevcheckError as error:
         outcome.gaps.append(str(error))
     terminal.conclude(outcome, folder.shown(run_folder))
-    options.write_json(json_file, run)
+    options.publish(json_file, run)
     raise typer.Exit(exit_status(outcome, strict))
 
 

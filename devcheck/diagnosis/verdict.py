@@ -28,6 +28,7 @@ class Conclusion:
     finding: Finding
     world: World | None = None
     row: tuple[Line, int] | None = None  # the first divergence
+    held: dict[int, Block] = field(default_factory=dict)  # the waits that never ended, by rank
     rests_on_waits: bool = False  # it holds only for as long as the world's standstill does
 
 
@@ -102,7 +103,10 @@ def _of_world(
         return [Conclusion(membership, world)]
     crashes = _crashes(causes, sorted(set(held) - {each.process.seat for each in causes}), world, sources)
     if hidden:
-        return [Conclusion(each.finding, world, rests_on_waits=not clashes and not deaths) for each in crashes]
+        return [
+            Conclusion(each.finding, world, suspects[0], held, rests_on_waits=not clashes and not deaths)
+            for each in crashes
+        ]
     conclusions = [_divergence(job, line, position, sources) for line, position in clashes]
     explained = any(
         line.in_step_at < position or ((conflict := line.conflict_at(position)) and conflict.fatal)
@@ -113,6 +117,8 @@ def _of_world(
         conclusions.append(hang)
     if not crashes and not conclusions and (status is not None or all(each.is_over for each in seated)):
         crashes = _crashes([death for death in deaths if not death.is_orderly][:1], [], world, sources)
+    for conclusion in conclusions + crashes:
+        conclusion.held = held
     return conclusions + crashes
 
 

@@ -80,7 +80,21 @@ def _merge(metric: Metric, ranks: list[tuple[int, dict[str, Any]]]) -> None:
             why = error if isinstance(error, SyncError) else f"on the ranks it is {shapes}"
             raise SyncError(f"cannot merge the state `{name}` of {type(metric).__name__}: {why}") from None
         vars(metric)[name] = move(merged, local.device) if isinstance(local, Tensor) else merged
+    if type(metric).__name__ == "NormalizedRootMeanSquaredError":
+        _fold_moments(metric)
     vars(metric)["_update_count"] = sum(count for count, _ in ranks)
+
+
+def _fold_moments(metric: Any) -> None:
+    """Its own merging of stacked states loses all but two ranks."""
+    if metric.mean_val.ndim > metric._defaults["mean_val"].ndim:
+        total = metric.total.sum(0)
+        mean = (metric.total * metric.mean_val).sum(0) / total
+        spread = (metric.var_val + metric.total * (metric.mean_val - mean).square()).sum(0)
+        extremes = {"min_val": metric.min_val.amin(0), "max_val": metric.max_val.amax(0)}
+        vars(metric).update(
+            extremes, total=total, mean_val=mean, var_val=spread, target_squared=metric.target_squared.sum(0)
+        )
 
 
 def _merged(metric: Metric, name: str, default: Any, ranks: list[tuple[int, dict[str, Any]]]) -> Any:

@@ -6,6 +6,7 @@ from msgspec import Struct, field
 
 from ..diagnosis.findings import Finding
 from ..diagnosis.occupancy import Survey
+from ..diagnosis.timeline import Timeline, Waiting
 
 FORMAT = 1
 
@@ -46,6 +47,8 @@ class Outcome(Struct, kw_only=True):
     versions: dict[str, str] = {}
     tracebacks: list[RankText] = []
     logs: list[RankText] = []
+    timeline: Timeline | None = None
+    waits: list[Waiting] = []
     result: Any = None  # of a scenario's path
     difference: float | None = None  # the largest, from the single-process result
 
@@ -64,11 +67,12 @@ class ScenarioResult(Struct, kw_only=True):
 
 class Run(Struct, kw_only=True):
     format: int = FORMAT
-    kind: Literal["watch", "run", "probe"]
+    kind: Literal["watch", "run", "attach", "probe"]
     command: list[str]
     started: str
     finished: bool = False
     versions: dict[str, str] = {}
+    environment: dict[str, str] = {}
     outcome: Outcome | None = None
     survey: Survey | None = None
     scenarios: list[ScenarioResult] = []

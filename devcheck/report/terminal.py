@@ -1,7 +1,6 @@
 """What devcheck says while it works, and at the end."""
 
 import contextlib
-import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,18 +10,12 @@ from rich.text import Text
 from ..diagnosis import wording
 from ..diagnosis.findings import Finding
 from ..diagnosis.occupancy import Survey
-from . import diagnostic, gpu_table
+from . import diagnostic, gpu_table, summary
 from .run import Outcome, ScenarioResult
 from .text import one_line, printable
 
 STATUS_COLOURS = {"reproduced": "green", "not-affected": "cyan", "skipped": "yellow", "failed": "bold red"}
 ABOUT_GPUS = ("stray-context", "duplicate-device")
-ENDINGS = {
-    "proof": "stopped the job, which could not go on",
-    "timeout": "stopped the job at its timeout",
-    "SIGINT": "interrupted",
-    "SIGTERM": "terminated",
-}
 
 
 class Terminal:
@@ -64,21 +57,21 @@ class Terminal:
             return
         if outcome.findings and not outcome.stopped:  # the job's own output may have buried it
             self._print(Text.assemble(("devcheck: ", "bold"), diagnostic.headline(outcome.findings[0])))
-        self.say("; ".join(filter(None, [ENDINGS.get(outcome.stopped), tally(outcome), saved and f"saved in {saved}"])))
+        self.say(f"{summary.ending(outcome)}; saved in {saved}")
 
     def scenario(self, result: ScenarioResult) -> None:
         self._print(Text.assemble((one_line(result.name), "bold"), f": {one_line(result.summary)}"))
         if ran := result.buggy or result.fixed:
             self._print(f"  {wording.count(result.ranks, 'rank')}{gpu_table.USED[ran.gpus.kind] or ', on the CPU'}")
-        for name, outcome in (("buggy", result.buggy), ("fixed", result.fixed)):
-            for finding in outcome.findings if outcome else []:
+        for name, outcome in summary.paths(result):
+            for finding in outcome.findings:
                 self._print(Text(f"\nthe {name} path:\n") + diagnostic.render(finding))
         if result.diff:
             self._print("\nthe fix:")
             for line in printable(result.diff).splitlines():
                 self._print(Text(f"  {line}", {"+": "green", "-": "red", "@": "cyan"}.get(line[:1], "")))
         self._print()
-        for label, value in comparison(result):
+        for label, value in summary.comparison(result):
             self._print(Text(f"  {label:<16}{one_line(value)}"))
         reason = f": {one_line(result.reason)}" if result.reason else ""
         self._print(Text.assemble("  ", (result.status, STATUS_COLOURS[result.status]), reason, "\n"))
@@ -110,44 +103,4 @@ class Terminal:
             self._print("no rank is on a GPU that is not its own")
 
     def table(self, results: list[ScenarioResult]) -> None:
-        self._grid(summary_rows(results))
-
-
-def summary_rows(results: list[ScenarioResult]) -> list[list[str]]:
-    rows = [["scenario", "status", "buggy path", "fixed path", "GPUs"]]
-    for result in results:
-        ran = result.buggy or result.fixed
-        rows.append(
-            [result.name, result.status, brief(result.buggy), brief(result.fixed), ran.gpus.kind if ran else "-"]
-        )
-    return rows
-
-
-def tally(outcome: Outcome) -> str:
-    severities = [finding.severity for finding in outcome.findings]
-    counts = [wording.count(severities.count(each), each) for each in dict.fromkeys(severities)]
-    seen = f"{wording.count(outcome.ranks, 'rank')}, {wording.count(outcome.collectives, 'collective')}"
-    failed = f", but the command exited with {outcome.status}" if outcome.status and not outcome.stopped else ""
-    return (", ".join(counts) or f"no findings ({seen}){failed}") + gpu_table.USED[outcome.gpus.kind]
-
-
-def comparison(result: ScenarioResult) -> list[tuple[str, str]]:
-    rows = [] if result.expected is None else [("single process", json.dumps(result.expected))]
-    for name, outcome in (("buggy", result.buggy), ("fixed", result.fixed)):
-        if outcome and outcome.result is None:
-            rows.append((name, f"no result: {brief(outcome)}"))
-        elif outcome:
-            rows.append((name, f"{json.dumps(outcome.result)}, {_difference_text(outcome)}"))
-    return rows
-
-
-def _difference_text(outcome: Outcome) -> str:
-    return "which cannot be compared" if outcome.difference is None else f"difference {outcome.difference:.3g}"
-
-
-def brief(outcome: Outcome | None) -> str:
-    if outcome is None:
-        return "-"
-    if outcome.findings:
-        return outcome.findings[0].code
-    return f"exit status {outcome.status}" if outcome.result is None else _difference_text(outcome)
+        self._grid(summary.scenario_rows(results))

@@ -14,3 +14,14 @@ def printable(text: str) -> str:
 
 def one_line(text: str) -> str:
     return printable(text).replace("\n", "\\n")
+
+
+def tail(text: str, characters: int) -> str:
+    """Cut between words, so that no half of a secret is left for redaction to miss."""
+    return text if len(text) <= characters else "…" + re.sub(r"^\S*", "", text[-characters:])
+
+
+def log_text(text: str) -> str:
+    """Output as a terminal would leave it: without colours, and with only the last state of a progress bar."""
+    plain = re.sub(r"\x1b\[[0-9;?]{0,32}[A-Za-z]", "", text.replace("\r\n", "\n"))
+    return printable("\n".join(line.rstrip("\r").rpartition("\r")[2] for line in plain.split("\n"))).strip("\n")

@@ -1,22 +1,28 @@
 """The run folder, which only its owner can read."""
 
+import codecs
 import contextlib
 import os
 import platform
+import pwd
+import socket
+import stat
 import sys
 import tempfile
 from datetime import datetime, timezone
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import msgspec
 
 from ..errors import DevcheckError
-from ..report.run import Run
+from ..report.redaction import Redactor, allowed, secrets_in
+from ..report.run import FORMAT, Run
 
 DEFAULT_PARENT = Path(".devcheck")
 RUN_FILE = "run.json"
+MOST_BYTES = 64 << 20
 
 
 def create(out: Path | None) -> Path:
@@ -26,7 +32,9 @@ def create(out: Path | None) -> Path:
         parent.mkdir(0o700, parents=True, exist_ok=True)
         if out is None:
             (parent / ".gitignore").write_text("*\n")
-        return Path(tempfile.mkdtemp(prefix=f"{datetime.now(timezone.utc):%Y%m%d-%H%M%S}-", dir=parent)).absolute()
+        return Path(
+            tempfile.mkdtemp(prefix=f"{datetime.now(timezone.utc):%Y%m%d-%H%M%S%f}"[:-3] + "-", dir=parent)
+        ).absolute()
     except OSError as error:
         raise DevcheckError(
             f"cannot write the run folder {parent}: {error.strerror}; pass another with --out"
@@ -36,7 +44,18 @@ def create(out: Path | None) -> Path:
 def new_run(kind: Any, command: list[str]) -> Run:
     versions = {"devcheck": version("devcheck"), "system": platform.platform()}
     words = [os.fsencode(word).decode(errors="replace") for word in command or ["devcheck", *sys.argv[1:]]]
-    return Run(kind=kind, command=words, started=datetime.now(timezone.utc).isoformat(), versions=versions)
+    started = datetime.now(timezone.utc).isoformat()
+    return Run(kind=kind, command=words, started=started, versions=versions, environment=allowed(os.environ))
+
+
+def redacted(run: Run) -> Run:
+    """Done before saving: only this machine knows its own names and secrets."""
+    hosts = [socket.gethostname(), *(os.environ.get(name, "") for name in ("MASTER_ADDR", "SLURM_NODELIST"))]
+    users = [os.environ.get(name, "") for name in ("USER", "LOGNAME", "SUDO_USER")]
+    with contextlib.suppress(KeyError):  # a container's user may have no name
+        users.append(pwd.getpwuid(os.getuid()).pw_name)
+    homes = [os.path.expanduser("~"), os.path.realpath(os.path.expanduser("~"))]
+    return Redactor(homes, users, hosts, secrets_in(os.environ, run.command)).run(run)
 
 
 def installed_versions() -> dict[str, str]:
@@ -51,7 +70,7 @@ def save(folder: Path, run: Run) -> None:
     """Whole or not at all, so that a run which is cut short keeps its last state."""
     draft = folder / f"{RUN_FILE}.next"
     try:
-        write_private(draft, msgspec.json.encode(run))
+        write_private(draft, msgspec.json.encode(redacted(run)))
         draft.replace(folder / RUN_FILE)
     except OSError as error:
         raise DevcheckError(f"cannot save the run in {folder}: {error.strerror}") from None
@@ -64,3 +83,45 @@ def write_private(path: Path, content: bytes) -> None:
 
 def shown(folder: Path) -> str:
     return str(folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder)
+
+
+def locate(given: Path | None) -> Path:
+    """A run's own folder, or the latest run in a folder of runs."""
+    place = given or DEFAULT_PARENT
+    place = place.parent if place.name == RUN_FILE else place
+    if os.path.lexists(place / RUN_FILE):
+        return place
+    runs = sorted(file.parent for file in place.glob(f"*/{RUN_FILE}") if not file.parent.is_symlink())
+    if not runs:
+        why = "holds no saved run" if place.is_dir() else "is not a folder" if place.exists() else "does not exist"
+        raise DevcheckError(f"{place} {why}: `devcheck watch` and `devcheck run` say where they save theirs")
+    return runs[-1]
+
+
+def open_inside(path: Path) -> BinaryIO:
+    """A run folder may come from a stranger, so a link, a pipe or a device in it is not read."""
+    if path.parent.is_symlink() and path.parent.name == "records" or not stat.S_ISREG(path.lstat().st_mode):
+        raise DevcheckError(f"{path} is a link or a special file, which a saved run never holds")
+    return open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW), "rb")
+
+
+def read_inside(path: Path) -> bytes:
+    with open_inside(path) as file:
+        if os.fstat(file.fileno()).st_size > MOST_BYTES:
+            raise DevcheckError(f"{path} is larger than {MOST_BYTES >> 20} MiB, which a saved run never is")
+        return file.read()
+
+
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+def load(folder: Path) -> Run:
+    content = read_inside(folder / RUN_FILE).removeprefix(codecs.BOM_UTF8)
+    try:
+        saved_format = msgspec.json.decode(content, type=_Versioned).format
+        if saved_format > FORMAT:
+            raise DevcheckError(f"{folder} is from a newer devcheck (format {saved_format}): upgrade to read it")
+        return msgspec.json.decode(content, type=Run)
+    except (msgspec.MsgspecError, RecursionError, UnicodeDecodeError) as error:
+        raise DevcheckError(f"{folder / RUN_FILE} is damaged, or not a saved run: {error}") from None

@@ -15,6 +15,7 @@ from typing import Any
 
 from ..diagnosis import wording
 from ..report.run import Outcome, RankText, ScenarioResult
+from ..report.text import tail
 from . import comparison, nvml
 from .launcher import Launcher
 from .scenario import Scenario, Settings
@@ -82,7 +83,7 @@ class ScenarioRunner:
         gpus = _gpus(scenario.settings, ranks)
         outcome = launcher.run(script, processes, folder / path, scenario.settings.deadline, gpus)
         logs = {rank: _read(folder / path / f"rank-{rank}.log") for rank in range(processes)}
-        outcome.logs = [RankText(who, text[-LOG_TAIL_CHARACTERS:]) for who, text in wording.fold(logs, str) if text]
+        outcome.logs = [RankText(who, tail(text, LOG_TAIL_CHARACTERS)) for who, text in wording.fold(logs, str) if text]
         # Any rank may print the result, and the one furthest from the truth counts.
         results = [(comparison.difference(each, expected), each) for log in logs.values() for each in _result_in(log)]
         worst = max(results, key=lambda pair: math.inf if pair[0] is None else pair[0], default=(None, None))

@@ -11,7 +11,7 @@ from typing import Any
 
 import psutil
 
-from ..diagnosis import coverage, wording
+from ..diagnosis import coverage, timeline, wording
 from ..diagnosis.emulation import limit_met
 from ..diagnosis.job import Job, Process, World
 from ..diagnosis.records import EndedRecord
@@ -204,6 +204,10 @@ class Supervision:
             seconds=round(time.monotonic() - self._started, 3),
             versions=job.versions,
             tracebacks=tracebacks,
+            timeline=None
+            if self._own_error
+            else timeline.timeline(job, self.watchdog.conclusions, self.watchdog.sources),
+            waits=[] if self._own_error else timeline.waits(job, self.watchdog.conclusions, self.watchdog.sources),
         )
 
     def _traceback(self, process: Process) -> str:

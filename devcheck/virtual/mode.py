@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -102,6 +103,13 @@ def _from_numpy(original: Callable[..., Any], array: Any) -> Any:
         return places.put(tensor, places.here(CPU, "torch.from_numpy"))
 
 
+def _make_wrapper(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """A subclass that wraps a GPU tensor passes on that tensor's device, and asks no mode."""
+    with torch._C.DisableTorchFunction():
+        index = CPU if kwargs.get("device") is None else places.parse(kwargs["device"])
+    return original(*args, **(kwargs if index in (CPU, None) else {**kwargs, "device": places.CPU_DEVICE}))
+
+
 def install() -> None:
     wrap(torch.utils._device.DeviceContext, "__enter__", _beneath_default_device)
     wrap(torch.utils._device.DeviceContext, "__exit__", _beneath_default_device)
@@ -109,4 +117,5 @@ def install() -> None:
     wrap(torch._C.ScriptFunction, "__call__", _call_script)
     wrap(torch._C.ScriptMethod, "__call__", _call_script)
     wrap(torch, "from_numpy", _from_numpy)
+    torch.Tensor._make_wrapper_subclass = staticmethod(partial(_make_wrapper, torch.Tensor._make_wrapper_subclass))
     _set_at_bottom(True)

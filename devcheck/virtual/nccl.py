@@ -148,7 +148,7 @@ def serve(operator: Operator, args: tuple, ticket: Ticket, run: Callable[..., An
 
 
 def _as_flat(tensor: Any) -> Any:
-    return tensor.reshape(-1)
+    return tensor.detach().reshape(-1)  # gloo copies with autograd on, where NCCL only moves bytes
 
 
 def _as_flat_bytes(tensor: Any) -> Any:

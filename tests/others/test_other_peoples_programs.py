@@ -26,7 +26,9 @@ def test_real_models_train_to_the_same_losses_as_without_devcheck():
 
 def test_accelerates_own_test_script_passes():
     folder = Path(importlib.util.find_spec("accelerate").origin).parent
-    done = watch(*torchrun(), folder / "test_utils/scripts/test_script.py", options=["--virtual-gpus", "2"], timeout=600)
+    done = watch(
+        *torchrun(), folder / "test_utils/scripts/test_script.py", options=["--virtual-gpus", "2"], timeout=600
+    )
     assert done.status == 0 and not [each for each in done.findings if each["severity"] == "error"], done.stderr
     assert "Training integration test" in done.stdout
 

@@ -80,6 +80,7 @@ METRICS = {
     **named(image, "PeakSignalNoiseRatio StructuralSimilarityIndexMeasure", images, data_range=1.0),
     **named(image, "UniversalImageQualityIndex SpectralAngleMapper", images),
     **named(text, "WordErrorRate CharErrorRate MatchErrorRate EditDistance", sentences),
+    "NRMSE by std": (lambda: regression.NormalizedRootMeanSquaredError("std", 3), vectors),
     "MetricCollection": (collection, classes),
     "CompositionalMetric": (lambda: regression.MeanSquaredError() + regression.MeanAbsoluteError(), reals),
     "ClasswiseWrapper": (lambda: wrappers.ClasswiseWrapper(classification.MulticlassRecall(3, average=None)), classes),

@@ -37,7 +37,11 @@ def batches(samples):
     rows = st.sampled_from([(), (1,), (3, 2)]).map(lambda rest: torch.randn(samples, *rest))
     names = [f"sample {number}" for number in range(samples)]
     ragged = [{"boxes": torch.randn(samples + 1 + number, 4)} for number in range(samples)]
-    leaves = rows | rows.map(lambda tensor: tensor.numpy()) | st.integers(0, 4).map([names, ragged, None, "text", True].__getitem__)
+    leaves = (
+        rows
+        | rows.map(lambda tensor: tensor.numpy())
+        | st.integers(0, 4).map([names, ragged, None, "text", True].__getitem__)
+    )
 
     def containers(inner):
         return st.one_of(

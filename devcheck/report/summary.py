@@ -1,0 +1,105 @@
+"""What every format says about a run as a whole."""
+
+import json
+import shlex
+
+from ..diagnosis import wording
+from . import gpu_table
+from .run import Outcome, Run, ScenarioResult
+
+ENDINGS = {
+    "proof": "stopped the job, which could not go on",
+    "timeout": "stopped the job at its timeout",
+    "SIGINT": "interrupted",
+    "SIGTERM": "terminated",
+}
+CUT_SHORT = "This run was cut short, or is still going: it shows what was known when it was last saved."
+
+
+def title(run: Run) -> str:
+    if run.outcome and run.outcome.findings:
+        first = run.outcome.findings[0]
+        return f"{first.severity}[{first.code}]: {first.summary}"
+    if not run.finished:
+        return "an unfinished run"
+    if run.outcome:
+        return run.outcome.gaps[0] if run.outcome.gaps else ending(run.outcome)
+    statuses = [result.status for result in run.scenarios]
+    counts = ", ".join(f"{statuses.count(status)} {status}" for status in dict.fromkeys(statuses))
+    return f"{wording.count(len(statuses), 'scenario')}: {counts}"
+
+
+def facts(run: Run) -> list[tuple[str, str]]:
+    outcomes = [outcome for _, outcome in jobs(run)]
+    versions = {**run.versions, **{name: version for each in outcomes for name, version in each.versions.items()}}
+    kinds = sorted({each.gpus.kind for each in outcomes} - {"none"})
+    rows = [
+        ("command", shlex.join(run.command)),
+        ("started", run.started.partition(".")[0].replace("T", " ") + " UTC"),
+        ("outcome", ending(run.outcome) if run.outcome and run.finished else ""),
+        ("GPUs", " and ".join(kinds) or "none used"),
+        ("versions", ", ".join(f"{name} {version}" for name, version in versions.items())),
+        ("environment", " ".join(f"{name}={value}" for name, value in run.environment.items())),
+    ]
+    return [(name, value) for name, value in rows if value]
+
+
+def jobs(run: Run) -> list[tuple[str, Outcome]]:
+    """Each watched job, with its name where there are several."""
+    return [("", run.outcome)] if run.outcome else [job for result in run.scenarios for job in paths(result)]
+
+
+def paths(result: ScenarioResult) -> list[tuple[str, Outcome]]:
+    return [(name, outcome) for name, outcome in (("buggy", result.buggy), ("fixed", result.fixed)) if outcome]
+
+
+def remarks(outcome: Outcome) -> list[str]:
+    return [*outcome.gaps, *outcome.notices, *outcome.gpus.unknowns]
+
+
+def ending(outcome: Outcome) -> str:
+    severities = [finding.severity for finding in outcome.findings]
+    counts = [wording.count(severities.count(each), each) for each in dict.fromkeys(severities)]
+    seen = f"{wording.count(outcome.ranks, 'rank')}, {wording.count(outcome.collectives, 'collective')}"
+    failed = f", but the command exited with {outcome.status}" if outcome.status and not outcome.stopped else ""
+    nothing = "not fully checked" if outcome.gaps else f"no findings ({seen}){failed}"
+    tally = (", ".join(counts) or nothing) + gpu_table.USED[outcome.gpus.kind]
+    return "; ".join(filter(None, [ENDINGS.get(outcome.stopped), tally]))
+
+
+def scenario_rows(results: list[ScenarioResult]) -> list[list[str]]:
+    rows = [["scenario", "status", "buggy path", "fixed path", "GPUs"]]
+    for result in results:
+        gpus = next((outcome.gpus.kind for _, outcome in paths(result)), "-")
+        rows.append([result.name, result.status, brief(result.buggy), brief(result.fixed), gpus])
+    return rows
+
+
+def comparison(result: ScenarioResult) -> list[tuple[str, str]]:
+    rows = [] if result.expected is None else [("single process", json.dumps(result.expected))]
+    for name, outcome in paths(result):
+        value = f"{json.dumps(outcome.result)}, {_difference(outcome)}"
+        rows.append((name, f"no result: {brief(outcome)}" if outcome.result is None else value))
+    return rows
+
+
+def _difference(outcome: Outcome) -> str:
+    return "which cannot be compared" if outcome.difference is None else f"difference {outcome.difference:.3g}"
+
+
+def brief(outcome: Outcome | None) -> str:
+    if outcome is None:
+        return "-"
+    if outcome.findings:
+        return outcome.findings[0].code
+    return f"exit status {outcome.status}" if outcome.result is None else _difference(outcome)
+
+
+def texts(outcome: Outcome) -> list[tuple[str, str]]:
+    """The tracebacks and logs, each with a caption."""
+    kinds = (("Traceback", outcome.tracebacks), ("Output", outcome.logs))
+    return [
+        (f"{kind} of {wording.ranks(each.ranks) if each.ranks else 'devcheck itself'}", each.text)
+        for kind, entries in kinds
+        for each in entries
+    ]

@@ -1,0 +1,151 @@
+"""Correct programs over ranks and groups, one fault to inject, and a small simulator that knows nothing of devcheck."""
+
+from dataclasses import dataclass, replace
+
+from hypothesis import strategies as st
+
+FAULTS = ("drop", "swap", "reshape", "retype", "crash")
+COLLECTIVES = ("all_reduce", "broadcast", "all_gather", "reduce", "barrier")
+
+
+@dataclass(frozen=True)
+class Op:
+    event: int  # ranks that take part in one event call it from one line
+    name: str
+    group: int = 0
+    other: int = 0  # the root or the peer
+    count: int = 0
+    dtype: str = "float32"
+    delay: int = 0  # how many later operations are issued before this one is waited for
+
+
+@dataclass
+class Job:
+    groups: list[tuple[int, ...]]
+    programs: list[list[Op]]
+    fault: str = ""
+    culprit: int = 0
+    events: tuple[int, ...] = ()  # those that the fault touches
+
+
+@st.composite
+def jobs(draw):
+    ranks = tuple(range(draw(st.integers(2, 4))))
+    subgroup = st.sets(st.sampled_from(ranks), min_size=2).map(lambda members: tuple(sorted(members)))
+    job = Job([ranks, *draw(st.lists(subgroup, max_size=2))], [[] for _ in ranks])
+    # Every rank follows one global order of events, which is what makes the program correct.
+    for event in range(draw(st.integers(1, 8))):
+        group, name = draw(st.integers(0, len(job.groups) - 1)), draw(st.sampled_from([*COLLECTIVES, "message"] * 2))
+        one, two, *_ = draw(st.permutations(job.groups[group]))
+        parts = (
+            {one: ("send", two), two: ("recv", one)}
+            if name == "message"
+            else dict.fromkeys(job.groups[group], (name, one))
+        )
+        for rank, (call, other) in parts.items():
+            job.programs[rank].append(
+                Op(event, call, group, other, 2 * event + 2, delay=draw(st.sampled_from([0, 0, 1, 3])))
+            )
+    return job
+
+
+@st.composite
+def faulty_jobs(draw):
+    job = draw(jobs())
+    job.culprit = draw(st.sampled_from([rank for rank, program in enumerate(job.programs) if program]))
+    program = job.programs[job.culprit]
+    at = draw(st.integers(0, len(program) - 1))
+    op, job.fault = program[at], draw(st.sampled_from(FAULTS))
+    if (job.fault == "swap" and at + 1 == len(program)) or (job.fault.startswith("re") and op.name == "barrier"):
+        job.fault = "drop"
+    job.events = (op.event, program[at + 1].event) if job.fault == "swap" else (op.event,)
+    changed = {
+        "drop": [],
+        "swap": [*program[at + 1 : at + 2], op],
+        "reshape": [replace(op, count=op.count + (-1 if op.name == "recv" else 1))],
+        "retype": [replace(op, dtype="int32")],
+        "crash": [Op(op.event, "crash")],
+    }
+    program[at : at + len(job.events)] = changed[job.fault]
+    return job
+
+
+def schedule(program):
+    """The actions of one rank: ("issue" or "wait", the operation's place in the program)."""
+    actions = []
+    for at in range(len(program) + 3):
+        actions += [("issue", at)] * (at < len(program))
+        actions += [("wait", earlier) for earlier, op in enumerate(program) if earlier + op.delay == at]
+    return actions
+
+
+class Simulator:
+    """An operation completes once all of its parties have issued theirs, if it is the same operation."""
+
+    def __init__(self, job):
+        self.job, self.queues, self.slots = job, {}, {}
+        self.todo = [[*schedule(program), ("exit", None)] for program in job.programs]
+
+    def parties(self, rank, op):
+        if op.name in ("send", "recv"):
+            return (rank, op.other) if op.name == "send" else (op.other, rank)
+        return self.job.groups[op.group]
+
+    def row(self, rank, at):
+        queue, position = self.slots[rank, at]
+        return [ops[position] if position < len(ops) else None for ops in queue.values()]
+
+    def can_step(self, rank):
+        if not self.todo[rank] or self.todo[rank][0][0] != "wait":
+            return bool(self.todo[rank])
+        row = self.row(rank, self.todo[rank][0][1])
+        return None not in row and len({self.meaning(op)[:3] for op in row}) == 1
+
+    @staticmethod
+    def meaning(op):
+        name = "message" if op.name in ("send", "recv") else op.name
+        return name, op.other * (name in ("broadcast", "reduce")), op.count * (name != "barrier"), op.dtype
+
+    def step(self, rank):
+        action, at = self.todo[rank].pop(0)
+        op = self.job.programs[rank][at] if action == "issue" else None
+        if op and op.name == "crash":
+            self.todo[rank].clear()
+        elif op:
+            parties = self.parties(rank, op)
+            queue = self.queues.setdefault((op.group, op.name in COLLECTIVES, parties), {each: [] for each in parties})
+            self.slots[rank, at] = queue, len(queue[rank])
+            queue[rank].append(op)
+        return action, op
+
+    def went_wrong(self):
+        rows = [self.row(*slot) for slot in self.slots]
+        disagree = any(len({self.meaning(op) for op in row if op}) > 1 for row in rows)
+        return any(self.todo) or disagree or self.job.fault == "crash"
+
+
+def source(job):
+    """The same job for real ranks. A line of its own for each event, marked where the fault touches it."""
+    lines = [f"groups = [None, *map(dist.new_group, {[list(each) for each in job.groups[1:]]})]"]
+    lines.append(
+        "def issue(name, group, other, count, dtype):\n"
+        "    data, group = torch.zeros(count, dtype=getattr(torch, dtype)), groups[group]\n"
+        "    gathered = [data.clone() for _ in range(dist.get_world_size(group))]\n"
+        "    own = {'barrier': (), 'all_reduce': (data,), 'all_gather': (gathered, data)}.get(name, (data, other))\n"
+        "    if name == 'crash':\n        return divmod, (1, 0), {}\n"
+        "    if name in ('send', 'recv'):\n        return getattr(dist, 'i' + name), own, {'group': group}\n"
+        "    return getattr(dist, name), own, {'group': group, 'async_op': True}"
+    )
+    events = sorted({op.event for program in job.programs for op in program} | set(job.events))
+    lines += [
+        f"def event_{each}(call, args, options): return call(*args, **options){'  # <-' * (each in job.events)}"
+        for each in events
+    ]
+    plans = [[(action, at, vars(program[at])) for action, at in schedule(program)] for program in job.programs]
+    lines.append(
+        f"works = {{}}\nfor action, at, op in {plans}[rank]:\n"
+        "    if action == 'wait':\n        works[at].wait()\n    else:\n"
+        "        call = issue(op['name'], op['group'], op['other'], op['count'], op['dtype'])\n"
+        "        works[at] = globals()[f\"event_{op['event']}\"](*call)"
+    )
+    return "\n".join([lines[0], "dist.barrier()", *lines[1:]]) + "\n"

@@ -1,0 +1,133 @@
+"""DEVCHECK_EXAMPLES and DEVCHECK_REAL_EXAMPLES set how many programs are simulated, and how many run as processes."""
+
+import os
+import random
+import runpy
+from pathlib import Path
+from types import SimpleNamespace
+
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from programs import Program, run_table
+from support import marked_lines
+
+from devcheck.diagnosis import records as r
+from devcheck.diagnosis.job import Job
+from devcheck.diagnosis.source import Sources
+from devcheck.diagnosis.verdict import diagnose
+
+generated = SimpleNamespace(**runpy.run_path(str(Path(__file__).with_name("generated.py"))))
+HANGS = {"missing-collective", "collective-mismatch", "deadlock"}
+CODES = {"drop": HANGS, "swap": HANGS, "crash": {"rank-crash"}}
+
+
+def examples(variable, default):
+    count = int(os.environ.get(variable, default))
+    return settings(
+        max_examples=count, derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck
+    )
+
+
+class Watched:
+    """Turns the simulator's steps into the records that agents would write."""
+
+    def __init__(self, program):
+        self.simulator, self.job, self.tickets, self.lanes = generated.Simulator(program), Job(), {}, {}
+        size = len(program.programs)
+        self.ranks = [self.job.add(r.ProcessRecord(pid=rank + 1)) for rank in range(size)]
+        for rank, process in enumerate(self.ranks):
+            groups = [r.GroupRecord(at, str(at or "world"), each, "gloo") for at, each in enumerate(program.groups)]
+            self.job.read(process, [r.WorldRecord(rank, size, "", "port 1"), *groups, r.JoinedRecord()])
+
+    def step(self, rank):
+        at = self.simulator.todo[rank][0][1]
+        action, op = self.simulator.step(rank)
+        frames = (r.Frame("train.py", op.event + 1, "event"),) if op else ()
+        if action == "exit":
+            self.job.read(self.ranks[rank], [r.ExitRecord(0)])
+        elif op and op.name == "crash":
+            self.job.read(self.ranks[rank], [r.CrashRecord(r.Failure("Error", "", frames, ""), 0), r.ExitRecord(0)])
+        elif op:
+            is_message = op.name in ("send", "recv")
+            lane = self.lanes.setdefault((op.group, (op.name, op.other) if is_message else ()), len(self.lanes))
+            self.tickets[rank, at] = (lane, self.simulator.slots[rank, at][1])
+            data = (
+                {}
+                if op.name == "barrier"
+                else {"dtype": op.dtype, "item_bytes": 4, "shape": (op.count,), "count": op.count}
+            )
+            other = (
+                {"peer": op.other} if is_message else {"root": op.other} if op.name in ("broadcast", "reduce") else {}
+            )
+            call = r.CallRecord(at, op.group, lane, r.Signature(op.name, **data, **other), r.Spot(frames, op.name))
+            self.job.read(self.ranks[rank], [call, at])
+
+    def verdicts(self, order):
+        """One after every step. A rank shows as waiting whenever a wait is next, even one that is about to end."""
+        while runnable := [rank for rank in range(len(self.ranks)) if self.simulator.can_step(rank)]:
+            self.step(order.choice(runnable))
+            for rank, (process, todo) in enumerate(zip(self.ranks, self.simulator.todo, strict=True)):
+                waits = [r.Wait([self.tickets[rank, todo[0][1]]])] if todo and todo[0][0] == "wait" else []
+                self.job.observe(process, r.State(0, process.operations, waits=waits))
+            yield diagnose(self.job, Sources())
+
+
+@examples("DEVCHECK_EXAMPLES", 300)
+@given(generated.jobs(), st.integers())
+def test_a_correct_program_gets_no_finding_at_any_moment(program, seed):
+    watched = Watched(program)
+    assert not any(verdict.conclusions or verdict.standstills for verdict in watched.verdicts(random.Random(seed)))
+    assert not watched.simulator.went_wrong()
+
+
+@examples("DEVCHECK_EXAMPLES", 300)
+@given(generated.faulty_jobs(), st.integers())
+def test_an_injected_fault_is_found_first_and_no_rank_that_can_go_on_is_called_stuck(program, seed):
+    watched, stuck = Watched(program), {}
+    for verdict in watched.verdicts(random.Random(seed)):
+        for process in (each for standstill in verdict.standstills.values() for each in standstill.blocks):
+            stuck.setdefault(process.rank, len(watched.simulator.todo[process.rank]))
+    assert stuck == {rank: len(todo) for rank, todo in enumerate(watched.simulator.todo) if todo}
+    assert bool(verdict.conclusions) == watched.simulator.went_wrong()
+    if verdict.conclusions:
+        first = verdict.conclusions[0].finding
+        assert first.code in CODES.get(program.fault, {"collective-mismatch"})
+        assert is_blamed(program, first.sites, {event + 1 for event in program.events}), first
+
+
+def is_blamed(program, sites, lines):
+    """One barrier passes for another, so where one is dropped or swapped only the rank can be known."""
+    ranks = {rank for site in sites for rank in site.ranks}
+    dropped_barrier = any(
+        op.name == "barrier" and op.event in program.events for each in program.programs for op in each
+    )
+    return bool(lines & {site.line for site in sites}) or (dropped_barrier and program.culprit in ranks)
+
+
+def test_generated_programs_as_real_processes(tmp_path):
+    drawn = []
+
+    @examples("DEVCHECK_REAL_EXAMPLES", 12)
+    @given(st.one_of(generated.jobs(), generated.faulty_jobs(), generated.faulty_jobs()))
+    def draw(program):
+        drawn.append(program)
+
+    draw()
+    table = {
+        f"program-{at}": Program(generated.source(each), ranks=len(each.programs)) for at, each in enumerate(drawn)
+    }
+    wrong = []
+    for program, (name, (outcome, file)) in zip(drawn, run_table(table, tmp_path).items(), strict=True):
+        simulated = Watched(program)
+        list(simulated.verdicts(random.Random(0)))
+        findings = outcome["findings"]
+        if not simulated.simulator.went_wrong():
+            right = not findings and outcome["status"] == 0
+        elif findings:
+            sites = [SimpleNamespace(**site) for site in findings[0]["sites"]]
+            right = findings[0]["code"] in CODES.get(program.fault, {"collective-mismatch"})
+            right = right and is_blamed(program, sites, set(marked_lines(file)))
+        else:  # gloo lets a root go on before all have come, which can get a swap through
+            right = program.fault == "swap" and outcome["status"] == 0
+        wrong += [] if right else [(name, program, findings)]
+    assert not wrong
