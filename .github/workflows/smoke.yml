@@ -1,0 +1,32 @@
+name: smoke
+
+on: [push, pull_request]
+
+permissions:
+  contents: read
+
+jobs:
+  scenarios:
+    runs-on: ubuntu-latest
+    timeout-minutes: 20
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - name: Install
+        run: |
+          pip install torch==2.13.0 --index-url https://download.pytorch.org/whl/cpu
+          pip install .
+      - name: Run every scenario
+        run: devcheck run --all
+      - name: Write the reports
+        if: ${{ !cancelled() }}
+        run: |
+          mkdir reports
+          for name in report.md report.html report.json junit.xml; do devcheck report -o "reports/$name"; done
+      - uses: actions/upload-artifact@v4
+        if: ${{ !cancelled() }}
+        with:
+          name: devcheck-reports
+          path: reports
