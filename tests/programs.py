@@ -16,6 +16,7 @@ class Program:
     backend: str | None = "gloo"  # None: the program joins by itself, or not at all
     gpus: bool = False
     one_process: bool = False
+    deadline: int = 60
 
     def source(self):
         joining = (
@@ -33,7 +34,7 @@ def run_table(table, folder):
     for name, program in table.items():
         (folder / name).mkdir()
         (folder / name / "buggy.py").write_text(program.source())
-        settings = f'summary = "test"\nfinding = "stall"\nmin_ranks = {program.ranks}\ndeadline = 60\n'
+        settings = f'summary = "test"\nfinding = "stall"\nmin_ranks = {program.ranks}\ndeadline = {program.deadline}\n'
         settings += 'parallel = "dp"\n' * program.one_process + "needs_gpus = true\n" * program.gpus
         (folder / name / "scenario.toml").write_text(settings)
     virtual = ["--virtual"] * any(program.gpus for program in table.values())

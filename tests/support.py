@@ -94,9 +94,11 @@ def watch(*command, options=(), **process_options):
 class Running:
     """A devcheck that the test talks to. Its job's output and its own come in one stream."""
 
-    def __init__(self, *arguments, **options):
+    def __init__(self, *arguments, inside=(), **options):
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-        self.process = subprocess.Popen(["devcheck", *arguments], text=True, start_new_session=True, **pipes, **options)
+        self.process = subprocess.Popen(
+            [*inside, "devcheck", *arguments], text=True, start_new_session=True, **pipes, **options
+        )
         self.output = ""
 
     @classmethod

@@ -5,7 +5,7 @@ import sys
 import typer
 
 from ..errors import DevcheckError
-from . import explain, list_scenarios, probe, report, run, watch
+from . import attach, bisect, explain, list_scenarios, probe, report, run, watch
 
 app = typer.Typer(
     help="Reproduce and diagnose multi-device bugs in PyTorch and Lightning.",
@@ -18,9 +18,11 @@ app = typer.Typer(
 app.command("list")(list_scenarios.list_scenarios)
 app.command()(run.run)
 app.command(context_settings={"allow_interspersed_args": False})(watch.watch)
+app.command()(attach.attach)
 app.command()(probe.probe)
 app.command()(report.report)
 app.command()(explain.explain)
+app.command()(bisect.bisect)
 
 
 def main() -> None:

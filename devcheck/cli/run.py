@@ -23,6 +23,7 @@ def run(
     virtual: Annotated[
         bool | None, typer.Option("--virtual/--real", help="Which GPUs.  [default: real ones where there are enough]")
     ] = None,
+    original: Annotated[bool, typer.Option("--original", help="Run on the releases that had the bug.")] = False,
     json_file: options.JsonFile = None,
     out: options.OutFolder = None,
 ) -> None:
@@ -44,12 +45,13 @@ def run(
         with (
             closing(Signals()) as signals,
             terminal.progress() as progress,
-            closing(ScenarioRunner(run_folder, signals, progress, virtual)) as runner,
+            closing(ScenarioRunner(run_folder, signals, progress, terminal.say, virtual)) as runner,
         ):
             for each in scenarios:
                 folder.save(run_folder, saved)
                 size = ranks or max(2, each.settings.min_ranks)
-                saved.scenarios.append(runner.run(each, size, [path.value] if path else ["buggy", "fixed"]))
+                start = runner.run_original if original else runner.run
+                saved.scenarios.append(start(each, size, [path.value] if path else ["buggy", "fixed"]))
                 terminal.scenario(saved.scenarios[-1])
         saved.finished = True
     except Interrupted as interrupted:

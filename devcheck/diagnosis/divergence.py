@@ -96,6 +96,10 @@ def _suspicion(side: Side, other: Side, sources: Sources) -> tuple[bool, ...]:
     )
 
 
+def most_suspicious(sides: list[Side], sources: Sources) -> Side:
+    return max(sides, key=lambda side: _suspicion(side, next(each for each in sides if each is not side), sources))
+
+
 def divergence_finding(job: Job, line: Line, position: int, sources: Sources) -> Finding:
     """For a row that clashes, or that some members will never join."""
     start = first_divergence(line, position) if line.kind == "collective" else position
@@ -106,8 +110,7 @@ def divergence_finding(job: Job, line: Line, position: int, sources: Sources) ->
         return _mismatch(line, start, conflict, notes, sources)
     if start == position and not conflict:
         return _abandoned(job, sides, position, notes, sources)
-    if extra is None:
-        extra = max(sides, key=lambda side: _suspicion(side, next(each for each in sides if each is not side), sources))
+    extra = extra or most_suspicious(sides, sources)
     return skipped_finding(extra, [side for side in sides if side is not extra], notes, sources)
 
 

@@ -166,6 +166,14 @@ class Job:
         self._by_pid[node, header.pid] = process
         return process
 
+    @property
+    def ranks(self) -> int:
+        return max((len(world.ranks) for world in self.worlds), default=int(bool(self.versions)))
+
+    @property
+    def collectives(self) -> int:
+        return sum(line.length for world in self.worlds for line in world.lines.values() if line.kind != "creation")
+
     def find(self, node: str, pid: int | None) -> Process | None:
         return self._by_pid.get((node, pid or 0))
 

@@ -66,6 +66,10 @@ class Line:
     def count(self, rank: int) -> int:
         return self.dropped + len(self.calls[rank]) if rank in self.calls else 0
 
+    @property
+    def length(self) -> int:
+        return max(map(self.count, self.calls), default=0)
+
     def row(self, position: int) -> Row:
         at = position - self.dropped
         if at < 0:

@@ -2,6 +2,8 @@
 
 from .job import Job, Process, World
 
+_MEETING = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RESTART_COUNT")
+
 
 def holder(job: Job, world: World, rank: int) -> Process | None:
     if rank in world.ranks:
@@ -15,7 +17,11 @@ def holder(job: Job, world: World, rank: int) -> Process | None:
 
 
 def _launched_with(process: Process, peers: list[Process]) -> bool:
-    peer = peers[0]
+    peer = next((each for each in peers if each.node == process.node), peers[0])
+    if process.node != peer.node:  # only its launcher can say that it belongs here
+        meeting = [[each.header.seat.get(name) for name in _MEETING] for each in (process, peer)]
+        seated = process.world is None and "TORCHELASTIC_RUN_ID" in process.header.seat
+        return seated and meeting[0] == meeting[1] and _program(process) == _program(peer)
     same_job = (process.node, process.attempt, _program(process)) == (peer.node, peer.attempt, _program(peer))
     if process.is_launcher or not same_job:
         return False

@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from . import wording
 from .job import Job
-from .lines import Call, Line
+from .lines import Call
 from .source import Sources
 from .stalls import awaited
 from .verdict import Conclusion
@@ -42,20 +42,16 @@ class Waiting(Struct):
 def timeline(job: Job, conclusions: list[Conclusion], sources: Sources) -> Timeline | None:
     row = next((each.row for each in conclusions if each.row), None)
     lines = [line for world in job.worlds[-1:] for line in world.lines.values() if line.kind == "collective"]
-    line = row[0] if row else max(lines, key=_length, default=None)
+    line = row[0] if row else max(lines, key=lambda line: line.length, default=None)
     if line is None:
         return None
-    focus = row[1] if row else max(0, _length(line) - 1 - ROWS_AFTER)
-    positions = range(max(0, focus - ROWS_BEFORE), min(_length(line), focus + ROWS_AFTER + 1))
+    focus = row[1] if row else max(0, line.length - 1 - ROWS_AFTER)
+    positions = range(max(0, focus - ROWS_BEFORE), min(line.length, focus + ROWS_AFTER + 1))
     seen = [rank for rank in line.members if rank in line.group.world.ranks]
     steps = {rank: tuple(_step(line.call(rank, position), sources) for position in positions) for rank in seen}
     lanes = [Lane(ranks, list(each)) for ranks, each in wording.fold(steps, lambda each: each)[:MOST_LANES]]
     lanes.sort(key=lambda lane: lane.ranks)
     return Timeline(wording.ranks(seen), positions.start + 1, focus + 1 if row else None, lanes)
-
-
-def _length(line: Line) -> int:
-    return max(map(line.count, line.calls), default=0)
 
 
 def _where(call: Call, sources: Sources) -> str:

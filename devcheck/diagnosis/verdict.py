@@ -224,8 +224,11 @@ def _killed_first(death: Death, held: dict[int, Block]) -> bool:
 
 
 def _crashes(deaths: list[Death], waiters: list[int], world: World | None, sources: Sources) -> list[Conclusion]:
+    one_clock = len({death.process.node for death in deaths}) == 1
     by_cause: dict[object, list[Death]] = {}
-    for death in sorted(deaths, key=lambda death: death.time):
+    for death in sorted(
+        deaths, key=lambda death: death.time if one_clock else (death.failure is None, death.process.seat)
+    ):
         cause = (death.failure.type, death.failure.frames[:1]) if death.failure else (death.status, death.frames[:1])
         # Once a rank is dead its launcher kills the others.
         if death.failure or not by_cause or (cause in by_cause and death.frames and death.status != -9):

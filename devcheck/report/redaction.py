@@ -25,6 +25,7 @@ _SECRET_OPTION = re.compile(rf"--?(?:[\w.-]{{0,40}}[_.-])?(?:{_SECRET_WORD}|key)
 # A tokenizer's special tokens are no secrets.
 _NAME = rf"(?<![A-Za-z0-9])(?<!pad_)(?<!eos_)(?<!bos_)(?<!unk_)(?<!sep_)(?<!cls_)(?<!mask_){_SECRET_WORD}"
 _PUBLIC_SITES = r"(?:[\w-]+\.)?(?:pytorch\.org|lightning\.ai|github\.com|huggingface\.co|pypi\.org|nvidia\.com)"
+_NAMES_A_HOST = r"(?:master[_-]addr|rdzv[_-]endpoint|main[_-]process[_-]ip|\bhost +:|\bhostname:)"
 _NOT_PRIVATE = rf"(?!(?:{_PUBLIC_SITES}|localhost|127\.0\.0\.1)(?![\w.-]))"
 
 _PATTERNS = [
@@ -45,7 +46,7 @@ _PATTERNS = [
     (rf"""(?i)(--(?:[\w-]{{0,40}}[_-])?{_SECRET_WORD} +["']?)(?![<-])[^\s"']+""", rf"\1{SECRET}"),
     (rf"\b((?!file|env)[a-z][a-z0-9+]{{1,15}}://(?:{SECRET}@)?){_NOT_PRIVATE}[A-Za-z0-9][\w.-]*", rf"\1{HOST}"),
     (
-        rf"(?i)((?:master[_-]addr|rdzv[_-]endpoint|main[_-]process[_-]ip|\bhost(?:name)? +:)[= ]){_NOT_PRIVATE}\w[\w.-]*",
+        rf"(?i)({_NAMES_A_HOST}[= ]){_NOT_PRIVATE}\w[\w.-]*",
         rf"\1{HOST}",
     ),
     (r"(?<![\w.+-])[\w.+-]{1,64}@[A-Za-z][\w-]{0,62}(?:\.[\w-]{1,62}){0,8}\.[a-z]{2,10}\b(?![(\w])", "<address>"),

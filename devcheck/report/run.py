@@ -63,6 +63,7 @@ class ScenarioResult(Struct, kw_only=True):
     buggy: Outcome | None = None
     fixed: Outcome | None = None
     diff: str = ""
+    releases: list[str] = []  # with `--original`: those of the buggy and of the fixed path
 
 
 class Run(Struct, kw_only=True):
@@ -74,5 +75,6 @@ class Run(Struct, kw_only=True):
     versions: dict[str, str] = {}
     environment: dict[str, str] = {}
     outcome: Outcome | None = None
+    change: str = ""  # what a bisection found
     survey: Survey | None = None
     scenarios: list[ScenarioResult] = []

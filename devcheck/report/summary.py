@@ -37,6 +37,7 @@ def facts(run: Run) -> list[tuple[str, str]]:
         ("command", shlex.join(run.command)),
         ("started", run.started.partition(".")[0].replace("T", " ") + " UTC"),
         ("outcome", ending(run.outcome) if run.outcome and run.finished else ""),
+        ("bisection", run.change),
         ("GPUs", " and ".join(kinds) or "none used"),
         ("versions", ", ".join(f"{name} {version}" for name, version in versions.items())),
         ("environment", " ".join(f"{name}={value}" for name, value in run.environment.items())),
@@ -61,6 +62,7 @@ def ending(outcome: Outcome) -> str:
     severities = [finding.severity for finding in outcome.findings]
     counts = [wording.count(severities.count(each), each) for each in dict.fromkeys(severities)]
     seen = f"{wording.count(outcome.ranks, 'rank')}, {wording.count(outcome.collectives, 'collective')}"
+    seen = seen if outcome.status is not None else wording.count(outcome.ranks, "rank")  # nothing was counted
     failed = f", but the command exited with {outcome.status}" if outcome.status and not outcome.stopped else ""
     nothing = "not fully checked" if outcome.gaps else f"no findings ({seen}){failed}"
     tally = (", ".join(counts) or nothing) + gpu_table.USED[outcome.gpus.kind]
@@ -77,6 +79,7 @@ def scenario_rows(results: list[ScenarioResult]) -> list[list[str]]:
 
 def comparison(result: ScenarioResult) -> list[tuple[str, str]]:
     rows = [] if result.expected is None else [("single process", json.dumps(result.expected))]
+    rows += [("releases", ", then ".join(result.releases))] * bool(result.releases)
     for name, outcome in paths(result):
         value = f"{json.dumps(outcome.result)}, {_difference(outcome)}"
         rows.append((name, f"no result: {brief(outcome)}" if outcome.result is None else value))

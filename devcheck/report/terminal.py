@@ -44,10 +44,10 @@ class Terminal:
         with self.console.status("") as status:
             yield lambda step: status.update(Text(one_line(step)))
 
-    def conclude(self, outcome: Outcome, saved: str) -> None:
+    def conclude(self, outcome: Outcome, saved: str, attached: bool = False) -> None:
         for notice in outcome.notices:
             self.say(notice)
-        if any(finding.code in ABOUT_GPUS for finding in outcome.findings):
+        if attached or any(finding.code in ABOUT_GPUS for finding in outcome.findings):
             self._grid(gpu_table.rows(outcome.gpus))
         for unknown in outcome.gpus.unknowns:
             self.say(unknown)
@@ -55,7 +55,7 @@ class Terminal:
             self.say(gap, "bold yellow")
         if outcome.beyond_emulation or (outcome.gaps and not outcome.findings and not outcome.stopped):
             return
-        if outcome.findings and not outcome.stopped:  # the job's own output may have buried it
+        if outcome.findings and not outcome.stopped and not attached:  # the job's own output may have buried it
             self._print(Text.assemble(("devcheck: ", "bold"), diagnostic.headline(outcome.findings[0])))
         self.say(f"{summary.ending(outcome)}; saved in {saved}")
 

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 
 from ..errors import DevcheckError
@@ -24,13 +25,19 @@ def require(command: list[str]) -> None:
 
 
 def watch(
-    run: Run, command: list[str], run_folder: Path, limits: Limits, signals: Signals, listener: Listener
+    run: Run,
+    command: list[str],
+    run_folder: Path,
+    limits: Limits,
+    signals: Signals,
+    listener: Listener | None,
+    environment: Mapping[str, str] = os.environ,
 ) -> Outcome:
     records = run_folder / "records"
     records.mkdir(0o700)
-    supervision = Supervision(records, os.getcwd(), limits, signals)
+    supervision = Supervision(records, os.getcwd(), limits, signals, meets_nodes=True)
     try:
-        root = signals.spawn(command, agent_environment(records, limits.virtual_gpus))
+        root = signals.spawn(command, agent_environment(records, limits.virtual_gpus, environment))
     except OSError as error:
         raise DevcheckError(f"cannot run {command[0]}: {error.strerror}") from None
 

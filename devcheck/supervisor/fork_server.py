@@ -26,11 +26,12 @@ def die_with_ranks(*_: object) -> None:
     os.killpg(0, signal.SIGKILL)
 
 
-def preload(script: str) -> None:
+def preload(script: str, torch_only: bool) -> None:
+    """An old release can be imported only after the script has prepared for it."""
     with contextlib.suppress(Exception):  # the rank meets the same error, and it is reported there
         import torch._dynamo  # noqa: F401  # the first optimizer of each rank would import it
 
-        for node in ast.parse(Path(script).read_bytes()).body:
+        for node in [] if torch_only else ast.parse(Path(script).read_bytes()).body:
             if isinstance(node, ast.Import | ast.ImportFrom):
                 module = node.names[0].name if isinstance(node, ast.Import) else node.module or ""
                 if any(module == name or module.startswith(f"{name}.") for name in PRELOADED):
@@ -79,7 +80,7 @@ def serve() -> None:
     os.dup2(2, 1)
     for line in sys.stdin:
         request = json.loads(line)
-        preload(request["script"])
+        preload(request["script"], request["torch_only"])
         if (starter := os.fork()) == 0:
             try:
                 start_ranks(request, answers)

@@ -3,10 +3,12 @@
 import contextlib
 import os
 import re
+import sys
 import time
 import tokenize
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 import msgspec
 import psutil
@@ -24,35 +26,52 @@ _FAULT_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 
 
 @dataclass
-class _Journal:
+class Journal:
     stem: str
-    handle: psutil.Process | None
+    node: str = ""
+    handle: psutil.Process | None = None
     process: Process | None = None
     offset: int = 0
     finished: bool = False
+
+    def read(self, file: BinaryIO, job: Job, end: int = sys.maxsize) -> None:
+        """Whole lines only: the writer may be in the middle of one."""
+        file.seek(self.offset)
+        while self.offset < end and (chunk := file.read(min(CHUNK_BYTES, end - self.offset))):
+            chunk += b"" if chunk.endswith(b"\n") else file.readline()
+            whole = chunk[: chunk.rfind(b"\n") + 1]
+            self.offset += len(whole)
+            records = _decode_records(whole)
+            if records and isinstance(records[0], r.ProcessRecord):
+                self.process = job.add(records[0], self.node)
+            if self.process:
+                job.read(self.process, records)
+            if len(whole) < len(chunk):
+                break
 
 
 class Journals:
     def __init__(self, folder: Path, job: Job, sources: Sources) -> None:
         self.folder, self.job, self.sources = folder, job, sources
-        self.handles: dict[Process, psutil.Process] = {}
-        self._journals: dict[str, _Journal] = {}
+        self._journals: dict[str, Journal] = {}
 
     def poll(self) -> None:
         names = sorted(os.listdir(self.folder), key=lambda name: name.partition("-")[2])
         for name in names:
             stem, _, suffix = name.partition(".")
             if suffix in ("jsonl", "lost") and stem not in self._journals:
-                self._journals[stem] = _Journal(os.path.join(self.folder, stem), _handle(int(stem.partition("-")[0])))
+                self._journals[stem] = Journal(
+                    os.path.join(self.folder, stem), "", _handle(int(stem.partition("-")[0]))
+                )
             if suffix == "lost":
                 self._give_up(self._journals[stem])
         for journal in self._journals.values():
             if not journal.finished:
                 self._advance(journal)
         for file in self.job.files - self.sources.texts.keys():
-            self.sources.texts[file] = _source(file)
+            self.sources.texts[file] = read_source(file)
 
-    def _advance(self, journal: _Journal) -> None:
+    def _advance(self, journal: Journal) -> None:
         # In this order, the records hold all that the process did before its death or its state.
         dead, state = not is_alive(journal.handle), _state(journal.stem)
         try:
@@ -67,31 +86,23 @@ class Journals:
                 self.job.ended(process.node, r.EndedRecord(process.pid, time.monotonic(), frames=frames))
         journal.finished = dead
 
-    def _read(self, journal: _Journal) -> None:
+    def _read(self, journal: Journal) -> None:
         if journal.process and journal.process.blind and not os.path.exists(journal.stem + ".jsonl"):
             return
         with open(journal.stem + ".jsonl", "rb") as file:
-            file.seek(journal.offset)
-            while chunk := file.read(CHUNK_BYTES) + file.readline():
-                whole = chunk[: chunk.rfind(b"\n") + 1]
-                journal.offset += len(whole)
-                records = _decode_records(whole)
-                if records and isinstance(records[0], r.ProcessRecord):
-                    self._adopt(journal, records[0])
-                if journal.process:
-                    self.job.read(journal.process, records)
-                if len(whole) < len(chunk):
-                    break
+            journal.read(file, self.job)
 
-    def _adopt(self, journal: _Journal, header: r.ProcessRecord) -> Process:
-        journal.process = self.job.add(header)
-        if journal.handle:
-            self.handles[journal.process] = journal.handle
-        return journal.process
-
-    def _give_up(self, journal: _Journal) -> None:
+    def _give_up(self, journal: Journal) -> None:
         pid = int(os.path.basename(journal.stem).partition("-")[0])
-        (journal.process or self._adopt(journal, r.ProcessRecord(pid))).blind = True
+        journal.process = journal.process or self.job.add(r.ProcessRecord(pid))
+        journal.process.blind = True
+
+    def local(self) -> list[Journal]:
+        return list(self._journals.values())
+
+    @property
+    def handles(self) -> dict[Process, psutil.Process]:
+        return {each.process: each.handle for each in self._journals.values() if each.process and each.handle}
 
     def _fault_frames(self, stem: str) -> r.Stack:
         """Where a fatal signal struck, as `faulthandler` wrote it."""
@@ -130,7 +141,7 @@ def _fault(stem: str) -> str:
     return ""
 
 
-def _source(file: str) -> str:
+def read_source(file: str) -> str:
     """Read when first named, so that an edit during a long job does not move its lines."""
     with contextlib.suppress(OSError, SyntaxError, ValueError):
         if os.path.isfile(file) and os.path.getsize(file) <= MOST_SOURCE_BYTES:

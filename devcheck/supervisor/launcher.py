@@ -13,6 +13,7 @@ import psutil
 from ..errors import DevcheckError
 from ..report.run import Outcome
 from . import tree
+from .overlays import in_front
 from .signals import ENDING, Signals
 from .supervision import Limits, Supervision
 
@@ -26,8 +27,9 @@ class Interrupted(Exception):
 
 
 class Launcher:
-    def __init__(self, scratch: Path, signals: Signals, virtual: bool) -> None:
+    def __init__(self, scratch: Path, signals: Signals, virtual: bool, overlays: list[Path]) -> None:
         self._scratch, self._signals, self._virtual = scratch, signals, virtual
+        self._on_old_releases = bool(overlays)
         scratch.mkdir(0o700)
         own_input, self._requests = os.pipe()
         self._answers, own_output = os.pipe()
@@ -39,7 +41,7 @@ class Launcher:
         }
         outer = {
             name: value
-            for name, value in tree.agent_environment(scratch, int(virtual)).items()
+            for name, value in tree.agent_environment(scratch, int(virtual), in_front(overlays)).items()
             if not _places_a_rank(name)
         }
         if virtual:
@@ -70,7 +72,11 @@ class Launcher:
         ]
         supervision = Supervision(records, str(script.parent), limits, self._signals)
         try:
-            outcome = supervision.follow(self._ask({"script": str(script), "folder": str(work), "ranks": ranks}))
+            outcome = supervision.follow(
+                self._ask(
+                    {"script": str(script), "folder": str(work), "ranks": ranks, "torch_only": self._on_old_releases}
+                )
+            )
         finally:
             supervision.tree.kill_all()
             shutil.rmtree(work, ignore_errors=True)

@@ -14,6 +14,17 @@ MOST_RANKS = 8
 WRONG_RESULT = "wrong-result"
 
 
+class Original(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
+    """How `original.py` fails on the release that the bug was reported for."""
+
+    buggy: Annotated[list[str], msgspec.Meta(min_length=1)]  # requirements
+    fixed: list[str] = []
+    needs: list[str] = []  # beside either
+    error: str = ""  # part of the reported error's text
+    finding: str = ""  # where it is not the scenario's
+    needs_gpus: bool | None = None
+
+
 class Settings(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
     summary: Annotated[str, msgspec.Meta(min_length=1)]
     finding: str
@@ -23,6 +34,7 @@ class Settings(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
     min_ranks: Annotated[int, msgspec.Meta(ge=1, le=MOST_RANKS)] = 2
     tolerance: Annotated[float, msgspec.Meta(ge=0)] = 1e-5
     deadline: Annotated[float, msgspec.Meta(gt=0, le=86_400)] = 120
+    original: Original | None = None
 
 
 class Scenario(NamedTuple):

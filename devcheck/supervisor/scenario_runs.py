@@ -13,11 +13,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from ..diagnosis import wording
 from ..report.run import Outcome, RankText, ScenarioResult
 from ..report.text import tail
 from . import comparison, nvml
 from .launcher import Launcher
+from .overlays import Overlays
 from .scenario import Scenario, Settings
 from .signals import Signals
 
@@ -27,11 +30,16 @@ LOG_TAIL_CHARACTERS = 8_000
 
 class ScenarioRunner:
     def __init__(
-        self, run_folder: Path, signals: Signals, progress: Callable[[str], None], virtual: bool | None
+        self,
+        run_folder: Path,
+        signals: Signals,
+        progress: Callable[[str], None],
+        say: Callable[[str], None],
+        virtual: bool | None,
     ) -> None:
         """`virtual` is None to use real GPUs where there are enough."""
         self._folder, self._signals, self._progress = run_folder, signals, progress
-        self._virtual = virtual
+        self._virtual, self._say = virtual, say
         self._launchers: dict[bool, Launcher] = {}
 
     def close(self) -> None:
@@ -40,39 +48,76 @@ class ScenarioRunner:
 
     def _launcher(self, virtual: bool) -> Launcher:
         if virtual not in self._launchers:
-            self._launchers[virtual] = Launcher(
-                self._folder / f"scratch-{len(self._launchers)}", self._signals, virtual
-            )
+            self._launchers[virtual] = Launcher(self._folder / f"scratch-{int(virtual)}", self._signals, virtual, [])
         return self._launchers[virtual]
 
-    def run(self, scenario: Scenario, ranks: int, paths: list[str]) -> ScenarioResult:
-        settings = scenario.settings
-        result = ScenarioResult(name=scenario.name, status="skipped", summary=settings.summary, ranks=ranks)
-        scripts = {path: script for path in paths if (script := scenario.script(path))}
-        if ranks < settings.min_ranks or not scripts:
-            result.reason = f"it needs at least {settings.min_ranks} ranks" if scripts else "it has no fixed path"
-            return result
-        wanted = _gpus(settings, ranks)
+    def _plan(self, scenario: Scenario, ranks: int, missing: str) -> tuple[ScenarioResult, bool]:
+        """A result that has a reason if the scenario must be skipped, and whether it runs on virtual GPUs."""
+        settings, wanted = scenario.settings, _gpus(scenario.settings, ranks)
+        result = ScenarioResult(
+            name=scenario.name, status="skipped", summary=settings.summary, ranks=ranks, reason=missing
+        )
         lacking = wanted > 0 and not self._virtual and wanted > real_gpus()
-        if lacking and self._virtual is False:
+        if not missing and ranks < settings.min_ranks:
+            result.reason = f"it needs at least {settings.min_ranks} ranks"
+        elif not missing and lacking and self._virtual is False:
             result.reason = f"it needs {wording.count(wanted, 'real GPU')}, and this machine has {real_gpus()}"
+        return result, lacking or (wanted > 0 and bool(self._virtual))
+
+    def run(self, scenario: Scenario, ranks: int, paths: list[str]) -> ScenarioResult:
+        scripts = {path: script for path in paths if (script := scenario.script(path))}
+        result, virtual = self._plan(scenario, ranks, "" if scripts else "it has no fixed path")
+        if result.reason:
             return result
-        launcher = self._launcher(lacking or (wanted > 0 and bool(self._virtual)))
-        folder = Path(tempfile.mkdtemp(prefix=f"{scenario.name}-", dir=self._folder))
+        launcher, folder = self._launcher(virtual), Path(tempfile.mkdtemp(prefix=f"{scenario.name}-", dir=self._folder))
         reference = scenario.script("fixed") or scripts["buggy"]
         single = self._run_path(launcher, scenario, "single-process", reference, 1, folder, None)
         result.expected, result.diff = single.result, _diff(scenario)
         for path, script in scripts.items():
             setattr(result, path, self._run_path(launcher, scenario, path, script, ranks, folder, single.result))
-        single.difference = 0
-        problem = comparison.flaw(single, settings)
+        result.status, result.reason = comparison.judge(result.buggy, result.fixed, scenario.settings)
+        if scenario.script("fixed"):
+            _require_result(result, single, reference, scenario.settings)
+        return result
+
+    def run_original(self, scenario: Scenario, ranks: int, paths: list[str]) -> ScenarioResult:
+        """`original.py` on the last buggy release and on the first fixed one."""
+        original, script = scenario.settings.original, scenario.script("original")
+        if original is None or script is None:
+            return self._plan(scenario, ranks, "it has no original")[0]
+        needs_gpus = scenario.settings.needs_gpus if original.needs_gpus is None else original.needs_gpus
+        settings = replace(
+            scenario.settings, finding=original.finding or scenario.settings.finding, needs_gpus=needs_gpus
+        )
+        scenario = scenario._replace(settings=settings)
+        releases = {path: getattr(original, path) for path in paths if getattr(original, path)}
+        result, virtual = self._plan(scenario, ranks, "" if releases else "no release has fixed it")
+        if result.reason:
+            return result
+        result.releases = [" with ".join(each) for each in releases.values()]
+        folder, installer = (
+            Path(tempfile.mkdtemp(prefix=f"{scenario.name}-", dir=self._folder)),
+            Overlays(sys.executable, self._say),
+        )
+        single = None
+        for path, requirements in reversed(releases.items()):
+            with self._signals.released():
+                overlays = [installer.install(each) for each in [*requirements, *original.needs]]
+            with contextlib.closing(Launcher(folder / "scratch", self._signals, virtual, overlays)) as launcher:
+                if path == "fixed":
+                    single = self._run_path(launcher, scenario, "single-process", script, 1, folder, None)
+                    result.expected = single.result
+                setattr(result, path, self._run_path(launcher, scenario, path, script, ranks, folder, result.expected))
         result.status, result.reason = comparison.judge(result.buggy, result.fixed, settings)
-        if problem and (result.fixed is None or single.result is None) and scenario.script("fixed"):
-            cause = single.findings[0].summary if single.findings else ""
+        if result.buggy and result.status == "reproduced":
+            appeared = any(original.error in each.text for each in result.buggy.tracebacks) or not original.error
+            said = f"the reported error, {original.error or settings.finding},"
             result.status, result.reason = (
-                "failed",
-                ": ".join(filter(None, [f"{reference.name} in one process {problem}", cause])),
+                ("reproduced", f"{said} appeared") if appeared else ("failed", f"{said} did not appear")
             )
+            result.reason += "; the fixed release gives the single-process value" * bool(result.fixed)
+        if single:
+            _require_result(result, single, script, settings)
         return result
 
     def _run_path(
@@ -89,6 +134,13 @@ class ScenarioRunner:
         worst = max(results, key=lambda pair: math.inf if pair[0] is None else pair[0], default=(None, None))
         outcome.difference, outcome.result = worst
         return outcome
+
+
+def _require_result(result: ScenarioResult, single: Outcome, script: Path, settings: Settings) -> None:
+    if single.result is None:
+        cause = single.findings[0].summary if single.findings else ""
+        problem = f"{script.name} in one process {comparison.flaw(single, settings)}"
+        result.status, result.reason = "failed", ": ".join(filter(None, [problem, cause]))
 
 
 def _gpus(settings: Settings, ranks: int) -> int:

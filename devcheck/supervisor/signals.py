@@ -1,9 +1,11 @@
 """The signals that devcheck receives, and whether the job has received them too."""
 
+import contextlib
 import os
 import re
 import signal
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -56,7 +58,7 @@ class Signals:
         signal.sigtimedwait({info.si_signo}, 0)
         by_group = self._witnessed(info.si_signo)
         if by_group:
-            self.close()
+            self._end_witness()
             self._start_witness()
         return Received(signal.Signals(info.si_signo), by_group)
 
@@ -65,7 +67,22 @@ class Signals:
         pending = re.search(r"ShdPnd:\s*(\w+)", status.read_text()) if self.witness.is_running() else None
         return bool(pending and int(pending[1], 16) >> (number - 1) & 1)
 
+    @contextlib.contextmanager
+    def released(self) -> Iterator[None]:
+        """While no job runs, Ctrl-C may interrupt devcheck as it does any program."""
+        signal.pthread_sigmask(signal.SIG_SETMASK, self._original_mask)
+        try:
+            yield
+        finally:
+            signal.pthread_sigmask(signal.SIG_BLOCK, _HANDLED)
+
     def close(self) -> None:
+        self._end_witness()
+        while signal.sigtimedwait(_HANDLED, 0):  # the job that they were about is over
+            pass
+        signal.pthread_sigmask(signal.SIG_SETMASK, self._original_mask)
+
+    def _end_witness(self) -> None:
         os.close(self._lifeline)
         if self.witness.is_running():
             self.witness.kill()

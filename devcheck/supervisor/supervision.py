@@ -21,9 +21,11 @@ from ..report.run import Outcome, RankText
 from . import tree
 from .gpu_sampling import GpuSampler
 from .journals import Journals, is_alive
+from .nodes import Nodes
 from .signals import PASSED_ON, Received, Signals
 from .watchdog import Listener, Watchdog
 
+HEARING_S = 4.5
 CALM_POLL_S, ALERT_POLL_S = 0.1, 0.02
 STARTING_SCAN_S, RUNNING_SCAN_S = 0.4, 5.0  # the first is shorter than any `import torch`
 
@@ -38,13 +40,16 @@ class Limits:
 
 
 class Supervision:
-    def __init__(self, records: Path, source_folder: str, limits: Limits, signals: Signals) -> None:
+    def __init__(
+        self, records: Path, source_folder: str, limits: Limits, signals: Signals, meets_nodes: bool = False
+    ) -> None:
         self.limits, self.signals = limits, signals
         self.job, self.tree = Job(bool(limits.virtual_gpus)), tree.Tree()
         self.gpus = GpuSampler(self.job)
         sources = Sources(source_folder)
         self.journals = Journals(records, self.job, sources)
         self.watchdog = Watchdog(self.job, sources, limits.stall_after_s, limits.ignored)
+        self.nodes = Nodes(records.parent, self.journals, meets_nodes)
         self.stopped: Any = ""
         self._roots: list[int] = []
         self._started = self._stopped_at = self._next_scan = time.monotonic()
@@ -60,6 +65,8 @@ class Supervision:
         while True:
             self._reap()
             over = self._is_over()
+            if over:
+                self._guarded(self._hear_other_nodes)
             self._guarded(self._review, self._status() if over else None)
             self._enforce_limits()
             # A stopped job is reported once it is gone, so that its last words do not bury the finding.
@@ -96,7 +103,7 @@ class Supervision:
         self._guarded(self.journals.poll)
         left = self.tree.processes()
         if self.stopped or not any(process.runs_torch for process in self.job.processes):
-            return not (left if self.stopped else [each for each in left if tree.is_python(each)])
+            return not (left if self.stopped else [each for each in left if tree.may_become_a_rank(each)])
         working = self._handles(lambda process: process.runs_torch or process.seat is not None)
         return not working & set(left)
 
@@ -106,7 +113,12 @@ class Supervision:
     def _review(self, status: int | None) -> None:
         self.journals.poll()
         self.gpus.merge()
-        for world, standstill in self.watchdog.review(status).items():
+        self.nodes.exchange(frozen=bool(self.stopped))
+        proved = self.watchdog.review(status, self.nodes.vanished(fatal=bool(status)))
+        if not self.stopped and (theirs := self.nodes.proved_elsewhere()):
+            self.watchdog.adopt(theirs)
+            self._end_for_proof(self._handles(lambda each: bool(each.now and (each.now.waits or each.now.queued))))
+        for world, standstill in proved.items():
             self._end_world(world, standstill)
         if time.monotonic() >= self._next_scan and status is None:
             running = any(
@@ -119,16 +131,33 @@ class Supervision:
 
     def _end_world(self, world: World, standstill: Standstill) -> None:
         stuck = self._handles(standstill.processes.__contains__)
-        doomed = stuck | (tree.descendants(stuck) - self._handles(lambda each: each.world is not None))
         others_run = self._handles(lambda each: each.world not in (None, world) and not each.is_over and not each.left)
         if self.stopped or others_run - stuck:
             self.watchdog.freeze(world)
-            tree.kill(doomed)
+            tree.kill(self._with_workers(stuck))
             return
+        self._end_for_proof(stuck)
+
+    def _end_for_proof(self, stuck: set[psutil.Process]) -> None:
+        self.nodes.publish(self.watchdog.findings)
         # Launchers would only print the fallout, and slowly.
         above = {ancestor for each in stuck for ancestor in tree.ancestors(each)}
-        tree.kill(doomed | (above & self._handles(lambda each: each.runs_torch and each.world is None)))
+        tree.kill(
+            self._with_workers(stuck) | (above & self._handles(lambda each: each.runs_torch and each.world is None))
+        )
         self._stop("proof", signal.SIGTERM)
+
+    def _with_workers(self, ranks: set[psutil.Process]) -> set[psutil.Process]:
+        return ranks | (tree.descendants(ranks) - self._handles(lambda each: each.world is not None))
+
+    def _hear_other_nodes(self) -> None:
+        """Every node reaches the same verdict, and the cause of a failure here may be on another."""
+        self.nodes.exchange(frozen=bool(self.stopped), now=True)
+        self.nodes.publish(finished=True, frozen=bool(self.stopped))
+        deadline = time.monotonic() + HEARING_S
+        while not self.stopped and not self.nodes.are_settled() and time.monotonic() < deadline:
+            time.sleep(ALERT_POLL_S)
+            self.nodes.read_peers()
 
     def _enforce_limits(self) -> None:
         now, timeout_s = time.monotonic(), self.limits.timeout_s
@@ -194,13 +223,8 @@ class Supervision:
             beyond_emulation=bool(limit_met(job)),
             notices=[*job.notices, *coverage.remote_ranks(job)],
             gpus=self.gpus.table(),
-            ranks=max((len(world.ranks) for world in job.worlds), default=int(bool(job.versions))),
-            collectives=sum(
-                max(map(line.count, line.calls), default=0)
-                for world in job.worlds
-                for line in world.lines.values()
-                if line.kind != "creation"
-            ),
+            ranks=job.ranks,
+            collectives=job.collectives,
             seconds=round(time.monotonic() - self._started, 3),
             versions=job.versions,
             tracebacks=tracebacks,

@@ -6,7 +6,7 @@ import os
 import shlex
 import signal
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import psutil
@@ -18,10 +18,10 @@ _PR_SET_CHILD_SUBREAPER = 36
 _KILL_WAIT_S = 10  # a process inside a driver may outlast SIGKILL
 
 
-def agent_environment(records: Path, virtual_gpus: int | None) -> dict[str, str]:
-    path = os.pathsep.join(filter(None, [str(AGENT / "boot"), os.environ.get("PYTHONPATH")]))
+def agent_environment(records: Path, virtual_gpus: int | None, environment: Mapping[str, str]) -> dict[str, str]:
+    path = os.pathsep.join(filter(None, [str(AGENT / "boot"), environment.get("PYTHONPATH")]))
     return {
-        **os.environ,
+        **environment,
         "PYTHONPATH": path,
         "DEVCHECK_RECORDS": str(records),
         "DEVCHECK_VIRTUAL_GPUS": str(virtual_gpus or ""),
@@ -115,8 +115,14 @@ def group_of(process: psutil.Process) -> int | None:
     return None
 
 
-def is_python(process: psutil.Process) -> bool:
-    """Also when it is a shell's child that has yet to become one."""
+def runs_python(process: psutil.Process) -> bool:
     with contextlib.suppress(psutil.Error):
-        return "python" in os.path.basename(process.exe()) or time.time() - process.create_time() < 2
+        return "python" in os.path.basename(process.exe())
+    return False
+
+
+def may_become_a_rank(process: psutil.Process) -> bool:
+    """A Python, or a shell's child that has yet to become one."""
+    with contextlib.suppress(psutil.Error):
+        return runs_python(process) or time.time() - process.create_time() < 2
     return False

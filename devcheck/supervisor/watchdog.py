@@ -1,5 +1,6 @@
 """Turns one verdict after another into findings that hold, and into proofs that a job cannot go on."""
 
+import dataclasses
 import time
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ from ..diagnosis.findings import Finding
 from ..diagnosis.job import Job, Process, World
 from ..diagnosis.source import Sources
 from ..diagnosis.stalls import stall_finding, timeout_finding
+from ..diagnosis.transport import blames_peer
 from ..diagnosis.verdict import Conclusion, diagnose
 from ..diagnosis.waiting import Standstill
 
@@ -56,7 +58,7 @@ class Watchdog:
     def findings(self) -> list[Finding]:
         return [conclusion.finding for conclusion in self.conclusions]
 
-    def review(self, status: int | None = None) -> dict[World, Standstill]:
+    def review(self, status: int | None, about_nodes: list[Finding]) -> dict[World, Standstill]:
         """Returns the worlds that are proved unable to go on. `status` is the command's, once it is over."""
         now = time.monotonic()
         verdict = diagnose(self.job, self.sources, status)
@@ -77,6 +79,9 @@ class Watchdog:
         ):
             stall = stall_finding(self.job, self.stall_after_s, self._silent(now), self.sources)
             self.conclusions += [Conclusion(stall)] if stall else []
+        if any(each.severity == "error" for each in about_nodes):  # closed connections are its fallout
+            self.conclusions = [each for each in self.conclusions if not blames_peer(each.finding.summary)]
+        self.conclusions += [Conclusion(each) for each in about_nodes if each.code not in self.ignored]
         explained = {each.world for each in self.conclusions if each.finding.severity == "error"}
         return {world: standstill for world, standstill in proved.items() if world in explained or limit_met(self.job)}
 
@@ -120,6 +125,14 @@ class Watchdog:
         else:
             self._frozen_worlds.add(world)
             self._frozen = [each for each in self.conclusions if each.world in self._frozen_worlds]
+
+    def adopt(self, findings: list[Finding]) -> None:
+        """Another node has proved the job stuck: all nodes report what it found."""
+        own = {_identity(each.finding): each for each in self.conclusions}
+        self.conclusions = [
+            dataclasses.replace(own.get(_identity(each), Conclusion(each)), finding=each) for each in findings
+        ]
+        self.freeze()
 
     def time_out(self, timeout_s: float) -> None:
         stall = timeout_finding(self.job, timeout_s, self._silent(time.monotonic()), self.sources)
