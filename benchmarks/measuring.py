@@ -44,7 +44,11 @@ def interleaved(rounds: int, **measures: Callable[[], float]) -> dict[str, Sampl
 
 def spread(samples: Samples, unit: str = "", scale: float = 1) -> str:
     low, middle, high = (scale * value for value in (min(samples), statistics.median(samples), max(samples)))
-    return f"{middle:.3g}{unit} ({low:.3g} to {high:.3g})"
+    return f"{_digits(middle)}{unit} ({_digits(low)} to {_digits(high)})"
+
+
+def _digits(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
 def ratios(ours: Samples, theirs: Samples) -> Samples:

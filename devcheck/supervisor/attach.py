@@ -119,7 +119,7 @@ def _spy(process: psutil.Process) -> list[dict]:
     raise DevcheckError(f"py-spy cannot read PID {process.pid}: {done.stderr.strip().partition(chr(10))[0]}")
 
 
-def _frames(spied: list[dict]) -> tuple[...]:
+def _frames(spied: list[dict]) -> Stack:
     return tuple(Frame(frame["filename"], frame["line"], frame["name"]) for frame in spied)
 
 

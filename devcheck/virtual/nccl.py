@@ -109,6 +109,7 @@ def _check_parameters(
 ) -> Any:
     """DDP's C++ copies them into tensors of its own before any collective."""
     with torch._C.DisableTorchFunction():
+        gpus.record_collective(places.device_name(tensors[0]) if tensors else None)
         if gpus.has_nccl(c10d._world.pg_map.get(group, ("",))[0]):
             _check_devices(group, rules.operands([tensors[:1]], {}))
     return original(group, tensors, *args, **kwargs)

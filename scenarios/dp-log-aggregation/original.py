@@ -21,7 +21,10 @@ class Regressor(pl.LightningModule):
 
 
 torch.manual_seed(0)
-model, loader = Regressor(), DataLoader(TensorDataset(torch.randn(1680, 4), torch.randn(1680, 1)), batch_size=840)
+# These releases keep only the value of the replica that logs last, so each batch repeats one sample: any replica's
+# loss is then the batch's. Many batches make sure that both GPUs come last at some time, and the last reaches one only.
+features, targets = (torch.randn(40, width).repeat_interleave(8, 0)[:-7] for width in (4, 1))
+model, loader = Regressor(), DataLoader(TensorDataset(features, targets), batch_size=8)
 quiet = {"logger": False, "checkpoint_callback": False, "progress_bar_refresh_rate": 0}
 trainer = pl.Trainer(gpus=list(range(2, torch.cuda.device_count())), accelerator="dp", **quiet)
 print("result:", float(trainer.test(model, loader, verbose=False)[0]["loss"]))

@@ -11,8 +11,8 @@ from devcheck.supervisor.attach import ptrace_remedy
 
 JOB = """
 def main(rank=None):
-    meeting = {{}} if rank is None else {{"init_method": f"file://{{os.getcwd()}}/store", "rank": rank, "world_size": 3}}
-    dist.init_process_group("gloo", **meeting)
+    meeting = None if rank is None else f"file://{{os.getcwd()}}/store?rank={{rank}}&world_size=3"
+    dist.init_process_group("gloo", meeting)
     workers = iter(torch.utils.data.DataLoader([1], num_workers=1, multiprocessing_context="fork"))
     dist.barrier()
     os.write(1, f"{{os.getpid()}}\\n".encode())

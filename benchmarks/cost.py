@@ -1,0 +1,70 @@
+"""What watching costs a job."""
+
+import json
+import statistics
+import subprocess
+import time
+
+import psutil
+from measuring import PROGRAMS, interleaved, output, ratios, seconds, show, spread, torchrun
+
+WATCH = ["devcheck", "watch", "--"]
+
+
+def collective(watcher: list[str], ranks: int, count: int, depth: int = 0, **environment: str) -> float:
+    return float(
+        output(*watcher, *torchrun(ranks), PROGRAMS / "collectives.py", count, depth, **environment).split()[-1]
+    )
+
+
+def added(samples: dict[str, list[float]], name: str) -> list[float]:
+    return [each - plain for each, plain in zip(samples[name], samples["plain"], strict=True)]
+
+
+def collectives() -> None:
+    both = interleaved(
+        3,
+        plain=lambda: collective([], 2, 3_000),
+        watched=lambda: collective(WATCH, 2, 3_000),
+        deep=lambda: collective(WATCH, 2, 3_000, 60),
+        detail=lambda: collective([], 2, 500, TORCH_DISTRIBUTED_DEBUG="DETAIL"),
+    )
+    detail = added(both, "detail")
+    show(
+        "small all-reduce, 2 ranks, plain",
+        spread(both["plain"], " µs", 1e6),
+        f"DETAIL adds {spread(detail, ' µs', 1e6)}",
+    )
+    for name, figure in (("watched", "watching adds"), ("deep", "watching adds, 60 frames deep")):
+        share = statistics.median(detail) / statistics.median(added(both, name))
+        show(figure, spread(added(both, name), " µs", 1e6), f"1/{share:.0f} of what DETAIL adds")
+
+
+def step(watcher: list[str]) -> float:
+    return json.loads(output(*watcher, *torchrun(2), PROGRAMS / "training.py", "transformer"))["transformer"]
+
+
+def watchdogs_share() -> float:
+    command = [*WATCH, *torchrun(2), PROGRAMS / "collectives.py", "1200", "0", "100"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as job:
+        job.stdout.readline()
+        time.sleep(1)
+        return psutil.Process(job.pid).cpu_percent(interval=10)
+
+
+def main() -> None:
+    collectives()
+    steps = interleaved(3, plain=lambda: step([]), watched=lambda: step(WATCH))
+    show(
+        "DDP step of a small transformer, watched",
+        spread(steps["watched"], " ms", 1e3),
+        f"{spread(ratios(steps['watched'], steps['plain']))} of plain",
+    )
+    importing = ["python", "-c", "import torch"]
+    starts = interleaved(
+        5,
+        plain=lambda: seconds(lambda: output(*importing)),
+        watched=lambda: seconds(lambda: output(*WATCH, *importing)),
+    )
+    show("start-up and exit grow by", spread(added(starts, "watched"), " s"), f"plain: {spread(starts['plain'], ' s')}")
+    show("watchdog at 100 collectives a second", f"{watchdogs_share():.1f}% of a core")

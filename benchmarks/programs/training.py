@@ -1,0 +1,56 @@
+"""Prints each model's seconds for a step, and the peak memory, as JSON. It uses a GPU and DDP where it is given them."""
+
+import json
+import os
+import resource
+import statistics
+import sys
+import time
+
+import torch
+from torch import nn
+
+
+class Residual(nn.Sequential):
+    def forward(self, x):
+        return (x + super().forward(x)).relu()
+
+
+def block():
+    return Residual(nn.Conv2d(32, 32, 3, padding=1), nn.BatchNorm2d(32), nn.ReLU(), nn.Conv2d(32, 32, 3, padding=1))
+
+
+def encoder_layer():
+    return nn.TransformerEncoderLayer(128, 4, 512, batch_first=True, dropout=0)
+
+
+MODELS = {
+    "transformer": (lambda: [encoder_layer(), encoder_layer()], (16, 64, 128), 30),
+    "resnet": (lambda: [nn.Conv2d(3, 32, 3, padding=1), block(), block(), block()], (16, 3, 32, 32), 15),
+    "mlp": (lambda: [nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 32)], (32, 32), 1000),
+}
+
+
+def step_seconds(name, device):
+    layers, shape, steps = MODELS[name]
+    model = nn.Sequential(*layers()).to(device)
+    model = nn.parallel.DistributedDataParallel(model) if "RANK" in os.environ else model
+    optimizer, times = torch.optim.Adam(model.parameters()), []
+    for _ in range(steps + 3):
+        data = torch.randn(shape)
+        start = time.perf_counter()
+        optimizer.zero_grad()
+        model(data.to(device)).square().mean().backward()
+        optimizer.step()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[3:])
+
+
+if "RANK" in os.environ:
+    torch.distributed.init_process_group("gloo")
+    torch.manual_seed(int(os.environ["RANK"]))
+figures = {name: step_seconds(name, "cuda" if torch.cuda.is_available() else "cpu") for name in sys.argv[1:]}
+if os.environ.get("RANK", "0") == "0":
+    print(json.dumps({**figures, "memory": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss}))
+if "RANK" in os.environ:
+    torch.distributed.destroy_process_group()
