@@ -1,4 +1,4 @@
-"""Prints each model's seconds for a step, and the peak memory, as JSON. It uses a GPU and DDP where it is given them."""
+"""Prints each model's seconds for a step, and the peak memory, as JSON. It uses a GPU and DDP if it has them."""
 
 import json
 import os

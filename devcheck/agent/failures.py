@@ -44,13 +44,23 @@ def _remember_replicas_error(_: Any, exc_info: Any = None, where: str = "") -> N
 
 
 def describe(error: BaseException) -> dict[str, Any]:
-    relayed = re.match(r"Caught \w+ (in replica \d+ on device \d+)", message(error))
+    relayed = re.match(r"Caught \w+ (in replica \d+ on device \d+|in DataLoader worker process \d+)", message(error))
     own = _describe(error)
-    if not relayed or relayed[1] not in _from_replicas:
+    if not relayed:
         return own
+    if relayed[1] not in _from_replicas:
+        return _from_worker(own, str(error.args[0]), relayed[1])
     original = _from_replicas[relayed[1]]
     frames = [frame for frame in original["frames"] if stacks.is_users_file(frame[0])] + own["frames"]
     return {**original, "frames": frames, "traceback": own["traceback"]}
+
+
+def _from_worker(own: dict[str, Any], text: str, where: str) -> dict[str, Any]:
+    """All that is left of an error in another process is its printed traceback."""
+    printed = re.findall(r'^  File "(.*)", line (\d+), in (.*)$', text, re.MULTILINE)
+    frames = [(file, int(line), function) for file, line, function in reversed(printed) if stacks.is_users_file(file)]
+    said = re.findall(rf"^(?:\w+\.)*{own['type']}: (.*)", text, re.MULTILINE)
+    return {**own, "frames": frames + own["frames"], "message": f"{said[-1]} ({where})" if said else own["message"]}
 
 
 def _describe(error: BaseException) -> dict[str, Any]:

@@ -129,11 +129,16 @@ def _hooked(model: Any, state: Any = None, hook: Any = None) -> None:
 
 
 def notice_collective(tensors: list[Any]) -> None:
-    """A program that all-reduces the parameters themselves does local SGD."""
+    """A program that all-reduces the parameters, copies of them or all of them in one vector does local SGD."""
     addresses = {tensor.data_ptr() for tensor in tensors if _is_plain(tensor) and tensor.numel()}
+    shapes = {tuple(tensor.shape) for tensor in tensors if tensor.numel() > 2}
     for replica in _replicas:
         model = replica.model()
-        if model is not None and any(_is_plain(each) and each.data_ptr() in addresses for each in model.parameters()):
+        own = [each for each in model.parameters() if _is_plain(each)] if model is not None else []
+        alike = {(sum(each.numel() for each in own),), *(tuple(each.shape) for each in own if each.dim() > 1)}
+        if any(each.data_ptr() in addresses for each in own) or (
+            shapes & alike and not (replica.synced and replica.forwards)
+        ):
             replica.exempt()
 
 
@@ -245,7 +250,7 @@ def _after_step(optimizer: Any, *_: Any) -> None:
     for stepping in _steppings_of(optimizer) if _replicas and not _is_capturing() else ():
         replica, sample, stepping.sample = stepping.replica, stepping.sample, None
         wrapped = replica.forwards > stepping.forwards
-        if wrapped and not replica.synced:  # a step under `no_sync`
+        if not getattr(replica.model(), "require_backward_grad_sync", True):  # a step under `no_sync`
             replica.exempt()
         if sample is not None:
             with torch._C.DisableTorchFunction():
@@ -256,5 +261,5 @@ def _after_step(optimizer: Any, *_: Any) -> None:
                     unreduced=[at for at, parameter in enumerate(parameters) if id(parameter) not in replica.reduced],
                     rates=[float(group["lr"]) for group in optimizer.param_groups if group.get("lr") is not None],
                 )
-            replica.write("step", stepping.series, stepping.count, wrapped=wrapped, **sample)
+            replica.write("step", stepping.series, stepping.count, wrapped=wrapped, synced=replica.synced, **sample)
         stepping.count, stepping.forwards = stepping.count + 1, replica.forwards

@@ -14,6 +14,7 @@ MOST_FRAMES = 40
 FRAMEWORKS = {"torch", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities", "torchmetrics"}
 FRAMEWORKS |= {"accelerate", "transformers", "deepspeed", "numpy", "devcheck", "tqdm", "_pytest", "pluggy"}
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_OWN_FOLDERS = tuple(os.path.join(os.path.dirname(os.path.dirname(__file__)), name) for name in ("agent", "virtual"))
 
 Frame = tuple[str, int, str]  # file, line, function
 _owners: dict[str, int] = {}
@@ -36,7 +37,7 @@ def owner(frame: FrameType) -> int:
 
 
 def is_users_file(file: str) -> bool:
-    return _owners.get(file, USER) == USER
+    return _owners.get(file, _classify(file, "")) == USER and not file.startswith(_OWN_FOLDERS)
 
 
 def _classify(file: str, module: str) -> int:
@@ -51,7 +52,7 @@ def _classify(file: str, module: str) -> int:
         return LIBRARY
     if "site-packages" in file or "dist-packages" in file:
         main_package = getattr(sys.modules.get("__main__"), "__package__", None) or ""
-        return USER if package == main_package.partition(".")[0] else PACKAGE
+        return USER if package and package == main_package.partition(".")[0] else PACKAGE
     return LIBRARY if file.startswith(_STANDARD_LIBRARY) else USER
 
 

@@ -210,6 +210,7 @@ class StepRecord(Sample, tag="step"):
     unreduced: list[int]  # the positions of those that DDP does not know to train
     rates: list[float]
     wrapped: bool  # a forward went through DDP since the last step
+    synced: bool  # the last one was outside `no_sync`
 
 
 class DecisionRecord(Sample, tag="decision"):

@@ -48,7 +48,9 @@ class Steps(Series):
         if differing(row, "before"):
             self.onset, self.lasts = self.onset or row, True
             return
-        self.healed = self.healed or (self.lasts and not all(each.wrapped for each in (self.onset or row).values()))
+        self.healed = self.healed or (
+            self.lasts and not all(each.wrapped and each.synced for each in (self.onset or row).values())
+        )
         self.onset, self.lasts = row if differing(row, "after") else None, False
         if self.onset is None:
             self.last_equal = next(iter(row.values())).count

@@ -76,6 +76,9 @@ def _cause(row: dict[int, StepRecord], name: str, outside_step: bool) -> tuple[s
         if not all(sample.wrapped for sample in row.values()):
             help = "call the wrapped model, not `.module` or the unwrapped one; compute a custom loss in `forward`"
             return "forward bypassed the DDP wrapper, so its gradients are not averaged", help
+        if not all(sample.synced for sample in row.values()):
+            help = "run the last forward and backward before each optimizer step outside `no_sync()`"
+            return "its last backward ran under `no_sync()`, so its gradients are not averaged", help
         if any(name == sample.names[at] for sample in row.values() for at in sample.unreduced):
             help = "wrap the model in DDP again after unfreezing or adding parameters"
             return "it was unfrozen or added after wrapping, so DDP does not average its gradient", help

@@ -13,7 +13,7 @@ import psutil
 
 from ..diagnosis.evidence import Sighting, evidence_finding
 from ..diagnosis.occupancy import strays
-from ..diagnosis.records import Frame
+from ..diagnosis.records import Frame, Stack
 from ..diagnosis.source import Sources
 from ..errors import DevcheckError
 from ..report.run import GpuTable, Holding, Outcome, RankText, Run

@@ -5,10 +5,12 @@ from __future__ import annotations
 import os
 import types
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from ..agent.patching import wrap
 from . import machine
 from .machine import thread
 from .randomness import GpuGenerator
@@ -22,6 +24,8 @@ _BYTE_STATISTICS = ("allocated_bytes", "reserved_bytes", "active_bytes", "reques
 def _initialise() -> None:
     machine.initialise()
     torch.cuda.default_generators = tuple(GpuGenerator(index) for index in range(len(machine.visible())))
+    for generator in torch.cuda.default_generators:
+        generator.seed()  # as in CUDA, each process starts from a seed of its own
 
 
 def _set_device(index: int) -> None:
@@ -93,6 +97,18 @@ def _nothing(*_: Any, **__: Any) -> int:
     return 0
 
 
+def _profile_the_cpu(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    """There are no kernels to trace, and the profiler would complain of each event."""
+    original(
+        *args,
+        **{
+            **{name: value for name, value in kwargs.items() if name != "use_cuda"},
+            "use_device": None,
+            "use_cpu": True,
+        },
+    )
+
+
 def _hide_real_gpus() -> None:
     """The driver reads this variable once, so C++ finds no GPU for as long as the process lives."""
     if hasattr(torch._C, "_cuda_getDeviceCount"):
@@ -155,6 +171,7 @@ def install() -> None:
     torch.cuda.nvtx._nvtx = types.SimpleNamespace(
         **dict.fromkeys(("rangePushA", "rangePop", "rangeStartA", "rangeEnd", "markA"), _nothing)
     )
+    wrap(torch.autograd.profiler.profile, "__init__", _profile_the_cpu)
     torch.cuda.nccl.is_available = lambda tensors: False
     torch.cuda.nccl.version = lambda: (2, 27, 0)
     torch.backends.cuda.is_built = lambda: True

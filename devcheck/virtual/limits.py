@@ -15,6 +15,7 @@ from .machine import CPU
 
 _NO_CPU_KERNEL = re.compile(
     r"with arguments from the '\w*CPU' backend|not implemented for '(Half|BFloat16|ComplexHalf|Float8\w*)'"
+    r"|only supports? (CUDA|cuda)|must be a CUDA"
 )
 
 

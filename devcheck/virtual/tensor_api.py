@@ -63,6 +63,18 @@ def _text(function: Any, args: tuple, kwargs: dict[str, Any]) -> str:
         return torch._tensor_str._str(tensor, **kwargs)
 
 
+def _draw_own_shard(function: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+    """DTensor draws each shard at an offset of its own, then moves every rank's generator on alike."""
+    start, end, operation, *operands = args
+    generator = torch.cuda.default_generators[places.index_of(next(rules.tensors_in(operands)))]
+    offset = generator.get_offset()
+    generator.set_offset(offset + start)
+    try:
+        return operations.handler_for(transfers.name_of(operation))(operation, tuple(operands), kwargs)
+    finally:
+        generator.set_offset(offset + end)
+
+
 def _share_memory(function: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
     return function(*args) if places.index_of(args[0]) == CPU else args[0]
 
@@ -91,6 +103,7 @@ CALLS: dict[str, Handler] = {
     **dict.fromkeys(("_pack_padded_sequence", "_pad_packed_sequence"), _pack),
     **dict.fromkeys(("__repr__", "__format__"), _text),
     "get_device": lambda function, args, kwargs: places.index_of(args[0]),
+    "run_dtensor_rng_op": _draw_own_shard,
     "share_memory_": _share_memory,
     "register_hook": autograd.register_hook,
     "grad": autograd.grad,

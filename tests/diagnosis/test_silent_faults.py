@@ -73,6 +73,30 @@ PROGRAMS = {
         DIVERGENCE,
         "changed in place",
     ),
+    "never-synced": ddp(
+        """
+        model = DDP(net)
+        def forward(batch):
+            with model.no_sync():
+                return model(batch)
+        train(forward, sgd())
+        """,
+        DIVERGENCE,
+        "under `no_sync()`",
+    ),
+    "local-sgd-with-rare-averaging": ddp(
+        """
+        model = DDP(net)
+        def forward(batch):
+            with model.no_sync():
+                return model(batch)
+        def average(step):
+            for value in net.state_dict().values() if step == 29 else ():
+                dist.all_reduce(total := value.clone())
+                value.copy_(total / size)
+        train(forward, sgd(), 45, after=average)
+        """
+    ),
     "learning-rates": ddp("train(DDP(net), sgd(0.01 * (1 + rank)))", DIVERGENCE, "0.01 on rank 0, 0.02 on rank 1"),
     "optimizer-state-on-one-rank": ddp(
         """

@@ -80,10 +80,8 @@ def test_nothing_private_or_active_reaches_a_report(tmp_path):
         assert "WARN" in text
     assert "img" not in tags(texts["html"]) | tags(MarkdownIt().render(texts["md"]))
     ElementTree.fromstring(texts["junit"])
-    assert (
-        f"::error file={tmp_path.name}/train.py,line={done.findings[0]['sites'][0]['line']},title=devcheck%3A rank-crash::"
-        in done.stderr
-    )
+    place = f"file={tmp_path.name}/train.py,line={done.findings[0]['sites'][0]['line']}"
+    assert f"::error {place},title=devcheck%3A rank-crash::" in done.stderr
 
 
 @pytest.mark.parametrize(

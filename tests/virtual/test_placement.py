@@ -81,10 +81,11 @@ PROGRAMS = {
     "cuda-in-a-forked-worker": alone(
         """
         torch.ones(1).cuda()
-        list(torch.utils.data.DataLoader([1], num_workers=1, collate_fn=lambda _: torch.ones(1).cuda()))  # <-
+        collate = lambda _: torch.ones(1).cuda()  # <-
+        list(torch.utils.data.DataLoader([1], num_workers=1, collate_fn=collate))
         """,
         "rank-crash",
-        "DataLoader worker",
+        "raised RuntimeError: Cannot re-initialize CUDA in forked subprocess",
     ),
     "cpu-tensor-sent": ranks(
         "(dist.recv if rank else dist.send)(torch.ones(1), 1 - rank)  # <-", "cpu-collective", "NCCL takes only CUDA"
@@ -209,6 +210,30 @@ PROGRAMS = {
         assert torch.ones(1).is_cpu and torch.ones(1).cuda().is_cuda
         torch.set_default_tensor_type("torch.cuda.FloatTensor")
         assert torch.ones(1).is_cuda
+        """
+    ),
+    "unseeded-ranks-draw-their-own-numbers": ranks(
+        """
+        drawn = [None] * size
+        dist.all_gather_object(drawn, torch.rand(1, device="cuda").item())
+        assert len(set(drawn)) == 2
+        """
+    ),
+    "shards-are-initialised-on-their-gpus": ranks(
+        """
+        from torch.distributed.fsdp import fully_shard
+        model = fully_shard(nn.Linear(4, 4, device="meta")).to_empty(device="cuda")
+        torch.manual_seed(0)
+        model.reset_parameters()
+        weight = nn.functional.dropout(model.weight, 0.01).full_tensor()
+        assert weight.is_cuda and not weight[:2].equal(weight[2:])
+        """
+    ),
+    "profiler": alone(
+        """
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            torch.ones(2, device=0).sum()
+        assert "aten::sum" in profile.key_averages().table(sort_by="cuda_time_total")
         """
     ),
     "communication-hook": ranks(
