@@ -17,27 +17,25 @@ def collective(watcher: list[str], ranks: int, count: int, depth: int = 0, **env
     )
 
 
-def added(samples: dict[str, list[float]], name: str) -> list[float]:
-    return [each - plain for each, plain in zip(samples[name], samples["plain"], strict=True)]
+def added(samples: dict[str, list[float]], name: str, base: str = "plain") -> list[float]:
+    return [each - plain for each, plain in zip(samples[name], samples[base], strict=True)]
 
 
 def collectives() -> None:
-    both = interleaved(
+    """With two ranks the scheduler's noise is larger than the cost, which a group of one shows alone."""
+    times = interleaved(
         3,
-        plain=lambda: collective([], 2, 3_000),
-        watched=lambda: collective(WATCH, 2, 3_000),
-        deep=lambda: collective(WATCH, 2, 3_000, 60),
-        detail=lambda: collective([], 2, 500, TORCH_DISTRIBUTED_DEBUG="DETAIL"),
+        pair=lambda: collective([], 2, 500),
+        detail=lambda: collective([], 2, 300, TORCH_DISTRIBUTED_DEBUG="DETAIL"),
+        plain=lambda: collective([], 1, 10_000),
+        watched=lambda: collective(WATCH, 1, 10_000),
+        deep=lambda: collective(WATCH, 1, 10_000, 60),
     )
-    detail = added(both, "detail")
-    show(
-        "small all-reduce, 2 ranks, plain",
-        spread(both["plain"], " µs", 1e6),
-        f"DETAIL adds {spread(detail, ' µs', 1e6)}",
-    )
+    detail = added(times, "detail", "pair")
+    show("a small all-reduce on 2 ranks, unwatched", spread(times["pair"], " µs", 1e6), f"DETAIL adds {spread(detail, ' µs', 1e6)}")
     for name, figure in (("watched", "watching adds"), ("deep", "watching adds, 60 frames deep")):
-        share = statistics.median(detail) / statistics.median(added(both, name))
-        show(figure, spread(added(both, name), " µs", 1e6), f"1/{share:.0f} of what DETAIL adds")
+        share = statistics.median(detail) / statistics.median(added(times, name))
+        show(figure, spread(added(times, name), " µs", 1e6), f"1/{share:.0f} of what DETAIL adds")
 
 
 def step(watcher: list[str]) -> float:

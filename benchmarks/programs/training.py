@@ -25,7 +25,7 @@ def encoder_layer():
 
 
 MODELS = {
-    "transformer": (lambda: [encoder_layer(), encoder_layer()], (16, 64, 128), 30),
+    "transformer": (lambda: [encoder_layer(), encoder_layer()], (16, 64, 128), 150 if "RANK" in os.environ else 40),
     "resnet": (lambda: [nn.Conv2d(3, 32, 3, padding=1), block(), block(), block()], (16, 3, 32, 32), 15),
     "mlp": (lambda: [nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 32)], (32, 32), 1000),
 }
@@ -43,7 +43,7 @@ def step_seconds(name, device):
         model(data.to(device)).square().mean().backward()
         optimizer.step()
         times.append(time.perf_counter() - start)
-    return statistics.median(times[3:])
+    return statistics.mean(times[3:])
 
 
 if "RANK" in os.environ:

@@ -10,7 +10,7 @@ from .stalls import awaited
 from .verdict import Conclusion
 from .waiting import Block, need
 
-ROWS_BEFORE, ROWS_AFTER, MOST_LANES = 4, 3, 16
+ROWS_BEFORE, ROWS_AFTER, MOST_LANES = 3, 2, 16
 
 
 class Step(Struct, frozen=True):
@@ -63,7 +63,7 @@ def _step(call: Call | None, sources: Sources) -> Step | None:
         return None
     signature, about = call.signature, wording.activity(call).replace("`", "")
     payload = f"{signature.dtype}{list(signature.shape)}" if signature.dtype else ""
-    about = about.removeprefix(f"{signature.operation}()").strip()
+    about = about.removeprefix(f"{signature.operation}()").strip().replace("another training", "a training")
     return Step(signature.operation, payload, about, _where(call, sources))
 
 
