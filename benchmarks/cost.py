@@ -32,7 +32,11 @@ def collectives() -> None:
         deep=lambda: collective(WATCH, 1, 10_000, 60),
     )
     detail = added(times, "detail", "pair")
-    show("a small all-reduce on 2 ranks, unwatched", spread(times["pair"], " µs", 1e6), f"DETAIL adds {spread(detail, ' µs', 1e6)}")
+    show(
+        "a small all-reduce on 2 ranks, unwatched",
+        spread(times["pair"], " µs", 1e6),
+        f"DETAIL adds {spread(detail, ' µs', 1e6)}",
+    )
     for name, figure in (("watched", "watching adds"), ("deep", "watching adds, 60 frames deep")):
         share = statistics.median(detail) / statistics.median(added(times, name))
         show(figure, spread(added(times, name), " µs", 1e6), f"1/{share:.0f} of what DETAIL adds")

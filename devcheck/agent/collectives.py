@@ -103,7 +103,7 @@ def _issue(operator: Operator, args: tuple) -> tuple[ThreadState, Call, Ticket] 
         tensors = operator.tensors(args)
         if tensors and tensors[0].is_meta:  # a compiler is tracing
             return None
-        state, frame = waits.acting_thread(), sys._getframe()
+        state, frame = waits.acting_thread(), sys._getframe(2)  # the kernel's
         path = vocabulary.path_of(frame, state.backward)
         subject = path.subject(frame)
         error = failures.in_flight()

@@ -27,7 +27,7 @@ os.register_at_fork(after_in_child=_recorded.clear)
 
 
 def locate(tensor: Any) -> str | None:
-    return virtual.device_name(tensor) if virtual else str(tensor.device)
+    return virtual.device_name(tensor) if virtual else "cpu" if tensor.is_cpu else str(tensor.device)
 
 
 def has_nccl(backend: str) -> bool:

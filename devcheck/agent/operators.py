@@ -60,8 +60,8 @@ class Operator:
         return (
             self.schema_name,
             *[(tensor.shape, tensor.dtype) for tensor in tensors],
-            str(settings),
-            self.reduction_at and args[self.reduction_at].op(),
+            *(map(str, settings) if self.name == "all_to_all" else settings),  # its sizes are lists
+            self.reduction_at and args[self.reduction_at]._get_method("op")(),  # `.op` is a slow lookup
         )
 
     def signature(self, args: tuple, members: list[int]) -> dict[str, Any]:

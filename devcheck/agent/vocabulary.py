@@ -143,20 +143,21 @@ _paths: dict[tuple[int, ...], Path] = {}
 
 def path_of(innermost: FrameType, backward: FrameType | None = None) -> Path:
     """`backward` continues the stack of a thread of autograd's, which has no frame of the user's."""
-    key: list[int] = []
-    frame: FrameType | None = innermost
+    steps: list[int] = []
+    add, frame = steps.append, innermost
     while frame is not None:
-        key += (id(frame.f_code), frame.f_lasti)
-        if frame is backward:
-            backward = None
-        frame = frame.f_back
-    for frame in stacks.walk(backward):
-        key += (id(frame.f_code), frame.f_lasti)
-    path = _paths.get(tuple(key))
+        add(id(frame.f_code))
+        add(frame.f_lasti)
+        frame = frame.f_back  # type: ignore[assignment]
+    if backward is not None:
+        backward = None if backward in stacks.walk(innermost) else backward
+        steps += (part for frame in stacks.walk(backward) for part in (id(frame.f_code), frame.f_lasti))
+    key = tuple(steps)
+    path = _paths.get(key)
     if path is None:
         if len(_paths) >= MOST_PATHS:
             _paths.clear()
-        path = _paths[tuple(key)] = Path([*stacks.walk(innermost), *stacks.walk(backward)])
+        path = _paths[key] = Path([*stacks.walk(innermost), *stacks.walk(backward)])
         if backward is not None and all(stacks.owner(frame) == stacks.OWN for frame in stacks.walk(innermost)):
             path.in_reducer, path.spot["purpose"] = True, "ddp-backward"
     return path

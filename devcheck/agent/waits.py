@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import weakref
 from collections.abc import Callable, Sequence
@@ -13,7 +14,7 @@ import torch.distributed as dist
 
 from . import threads
 from .journal import contained
-from .patching import hide_from_compiler, wrap
+from .patching import hide_from_compiler, hide_own_frames, wrap
 from .threads import ThreadState, Ticket, blocking, process
 
 ISSUING_METHODS = (
@@ -62,10 +63,11 @@ def issuing_methods() -> list[str]:
 
 
 def install() -> None:
+    # These two are on the path of every collective, where `wrap` would add a call.
     for name in issuing_methods():
-        wrap(dist.ProcessGroup, name, _issue_from_python)
+        setattr(dist.ProcessGroup, name, _issuing(getattr(dist.ProcessGroup, name)))
     for handle in (dist.Work, torch._C.Future):
-        wrap(handle, "wait", _wait)
+        handle.wait = _waiting(handle.wait)
     wrap(dist.Work, "get_future", _derive)
     wrap(torch._C.Future, "then", _derive)
     # These wait, in C++, for everything that they issue.
@@ -74,7 +76,7 @@ def install() -> None:
     wrap(dist.Reducer, "_rebuild_buckets", _issue_and_wait)
     wrap(dist.Reducer, "_delay_all_reduce", _issue_and_wait)
     wrap(torch.autograd, "_engine_run_backward", _backward)
-    hide_from_compiler(_issue_from_python, _wait, _derive, _issue_and_wait)
+    hide_from_compiler(dist.ProcessGroup.allreduce, dist.Work.wait, _derive, _issue_and_wait)
 
 
 def acting_thread() -> ThreadState:
@@ -143,17 +145,23 @@ def wait_for(
     return blocking(acting_thread(), tickets, timeout, call, *args, **kwargs)
 
 
-def _issue_from_python(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    state = acting_thread()
-    outer = state.issued
-    tickets: list[Ticket] = []
-    state.issued = tickets
-    try:
-        work = original(*args, **kwargs)
-    finally:
-        state.issued = outer
-    _handles.put(work, tickets)
-    return work
+def _issuing(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def issue(*args: Any, **kwargs: Any) -> Any:
+        state = acting_thread()
+        outer = state.issued
+        tickets = state.issued = []
+        try:
+            work = original(*args, **kwargs)
+        except BaseException as error:
+            hide_own_frames(error)
+            raise
+        finally:
+            state.issued = outer
+        _handles.put(work, tickets)
+        return work
+
+    return issue
 
 
 def _issue_and_wait(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -168,10 +176,18 @@ def _issue_and_wait(original: Callable[..., Any], /, *args: Any, **kwargs: Any) 
         contained(hold_stream)(tickets)
 
 
-def _wait(original: Callable[..., Any], handle: Any, /, *args: Any, **kwargs: Any) -> Any:
-    timeout = args[0] if args else kwargs.get("timeout")
-    seconds = timeout.total_seconds() or None if isinstance(timeout, timedelta) else None
-    return wait_for(_handles.get(handle), seconds, original, handle, *args, **kwargs)
+def _waiting(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def wait(handle: Any, *args: Any, **kwargs: Any) -> Any:
+        timeout = args[0] if args else kwargs.get("timeout")
+        seconds = timeout.total_seconds() or None if isinstance(timeout, timedelta) else None
+        try:
+            return wait_for(_handles.get(handle), seconds, original, handle, *args, **kwargs)
+        except BaseException as error:
+            hide_own_frames(error)
+            raise
+
+    return wait
 
 
 def _derive(original: Callable[..., Any], handle: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,5 +1,7 @@
 """The command line. Commands import what they need when they run, which keeps `--help` and `list` quick."""
 
+import atexit
+import gc
 import sys
 
 import typer
@@ -26,6 +28,7 @@ app.command()(bisect.bisect)
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # a last collection would only delay the exit
     try:
         app(prog_name="devcheck")
     except (DevcheckError, OSError) as error:

@@ -30,6 +30,8 @@ def lacks_gpu(failure: Failure) -> bool:
 
 def limit_met(job: Job) -> str:
     """What ended a job that virtual GPUs cannot run, if anything did."""
+    if job.virtual and any(fault.where == "_watch_torch" for fault in job.faults):
+        return "virtual GPUs could not be set up on this release of torch: this is devcheck's limit"
     for process in job.processes if job.virtual else []:
         failure = process.crash.failure if process.crash else process.exit and process.exit.unwinding
         if not failure:

@@ -42,7 +42,10 @@ def create(out: Path | None) -> Path:
 
 
 def new_run(kind: Any, command: list[str]) -> Run:
-    versions = {"devcheck": version("devcheck"), "system": platform.platform()}
+    versions = {
+        "devcheck": version("devcheck"),
+        "system": f"{platform.system()} {platform.release()} {platform.machine()}",
+    }
     words = [os.fsencode(word).decode(errors="replace") for word in command or ["devcheck", *sys.argv[1:]]]
     started = datetime.now(timezone.utc).isoformat()
     return Run(kind=kind, command=words, started=started, versions=versions, environment=allowed(os.environ))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -76,8 +77,11 @@ def _run_backward(original: Callable[..., Any], outputs: Any, /, *args: Any, **k
         return original(outputs, *args, **kwargs)
 
 
-def _apply(original: Callable[..., Any], function: type, /, *args: Any, **kwargs: Any) -> Any:
-    result = original(function, *args, **kwargs)
+_torchs_apply = inspect.getattr_static(torch.autograd.Function, "apply")  # written in Python or in C++, by release
+
+
+def _apply(function: type, /, *args: Any, **kwargs: Any) -> Any:
+    result = _torchs_apply.__get__(None, function)(*args, **kwargs)
     outputs = result if isinstance(result, tuple) else (result,)
     with torch._C.DisableTorchFunction():
         node = next((each.grad_fn for each in outputs if isinstance(each, Tensor) and each.grad_fn), None)
@@ -116,8 +120,7 @@ def _as_it_is_on_the_cpu(describe: Callable[[Any], Any], tensor: Any) -> Any:
 
 def install() -> None:
     wrap(torch.autograd, "_engine_run_backward", _run_backward)
-    apply = torch.autograd.Function.apply.__func__
-    torch.autograd.Function.apply = classmethod(functools.wraps(apply)(lambda *args, **kw: _apply(apply, *args, **kw)))
+    torch.autograd.Function.apply = classmethod(_apply)
     wrap(torch.autograd.function.BackwardCFunction, "apply", _backward)
     # Hooks on saved tensors run beneath the mode when packing and above it when unpacking.
     wrap(torch.autograd.graph.save_on_cpu, "__init__", lambda original, hooks, *_, **__: original(hooks))
