@@ -117,7 +117,6 @@ def _transfer_conflict(signatures: Mapping[int, Signature], backend: str) -> Con
     too_much = sent.count * sent.item_bytes > received.count * received.item_bytes
     if sent.dtype != received.dtype:
         return Conflict("dtype", too_much, _differing(signatures, lambda each: each.dtype))
-    # gloo fills the start of a larger buffer; NCCL needs equal counts.
-    if too_much or (sent.count != received.count and backend != "gloo"):
-        return Conflict("size", True, _differing(signatures, shape_text))
+    if sent.count != received.count:  # gloo fills the start of a larger buffer, and leaves the rest as it was
+        return Conflict("size", too_much or backend != "gloo", _differing(signatures, shape_text))
     return None

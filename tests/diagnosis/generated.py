@@ -62,7 +62,7 @@ def faulty_jobs(draw):
     changed = {
         "drop": [],
         "swap": [*program[at + 1 : at + 2], op],
-        "reshape": [replace(op, count=op.count + (-1 if op.name == "recv" else 1))],
+        "reshape": [replace(op, count=op.count + 1)],
         "retype": [replace(op, dtype="int32")],
         "crash": [Op(op.event, "crash")],
     }
@@ -99,6 +99,8 @@ class Simulator:
         if not self.todo[rank] or self.todo[rank][0][0] != "wait":
             return bool(self.todo[rank])
         row = self.row(rank, self.todo[rank][0][1])
+        if None not in row and row[0].name == "send":  # gloo takes a message into any buffer that is large enough
+            return row[0].count <= row[1].count
         return None not in row and len({self.meaning(op)[:3] for op in row}) == 1
 
     @staticmethod
