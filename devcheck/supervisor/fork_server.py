@@ -69,6 +69,8 @@ def start_ranks(request: dict[str, Any], answers: int) -> None:
         process = multiprocessing.get_context("fork").Process(target=run_rank, args=(request["script"], rank["log"]))
         process.start()
         pids.append(process.pid)
+        # Or the next start would reap a rank that has ended already, and devcheck would wait for it for ever.
+        multiprocessing.process._children.clear()  # type: ignore[attr-defined]
     os.write(answers, json.dumps(pids).encode())
 
 

@@ -181,6 +181,8 @@ class Supervision:
             self._stop(received.number.name, received.number, received.by_group)
         elif received.number == signal.SIGINT:  # the user will not wait for the grace to pass
             self.stopped, self._kill_at = "SIGINT", 0
+        elif self.stopped == "timeout":  # so that `run` does not go on to its next job
+            self.stopped = received.number.name
 
     def _stop(self, reason: str, number: int, by_group: bool = False) -> None:
         """Each process gets the signal once: a second one would interrupt the checkpoint that the first began."""

@@ -70,6 +70,12 @@ def test_the_fix_for_an_empty_rank_holds_when_syncing_on_every_step():
     assert (results[folder]["fixed"]["result"], results[folder]["buggy"]) == (15, None)
 
 
+def test_ranks_that_end_before_the_last_has_started_are_not_waited_for():
+    Path(copy_of("ddp-mean-of-means"), "buggy.py").write_text("import os\nos._exit(3)")
+    _, results = run("my scenario", "--path", "buggy", "--ranks", 8)
+    assert results["my scenario"]["buggy"]["status"] == 3
+
+
 def test_a_scenario_that_never_ends_meets_its_deadline():
     folder = copy_of("ddp-mean-of-means", "buggy.py", "mean = own", "while True:\n    pass\nmean = own")
     with open(f"{folder}/scenario.toml", "a") as file:
