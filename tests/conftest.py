@@ -1,5 +1,6 @@
 import ctypes
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -13,6 +14,7 @@ PR_SET_CHILD_SUBREAPER = 36
 def environment():
     # Orphans become children of the tests, where the leak check finds them.
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts background jobs with it ignored
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
         patch.setenv("GLOO_SOCKET_IFNAME", "lo")

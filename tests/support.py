@@ -1,11 +1,14 @@
 """Runs devcheck as a user would."""
 
+import contextlib
 import json
 import subprocess
 import textwrap
+import threading
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
 import pytest
 
 DEADLINE_S = 120
@@ -100,6 +103,14 @@ class Running:
             [*inside, "devcheck", *arguments], text=True, start_new_session=True, **pipes, **options
         )
         self.output = ""
+        self.deadline = threading.Timer(DEADLINE_S, self.kill_all)  # which ends any wait for a line
+        self.deadline.daemon = True
+        self.deadline.start()
+
+    def kill_all(self):
+        with contextlib.suppress(psutil.Error):
+            for process in [*psutil.Process(self.process.pid).children(recursive=True), self.process]:
+                process.kill()
 
     @classmethod
     def watch(cls, *command, options=()):
@@ -116,6 +127,7 @@ class Running:
         self.process.stdin.close()
         self.output += self.process.stdout.read()
         self.process.stdout.close()
+        self.deadline.cancel()
         return Finished(self.process.wait(DEADLINE_S), self.output, self.output)
 
 

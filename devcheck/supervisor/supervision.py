@@ -174,6 +174,7 @@ class Supervision:
 
     def _pass_on(self, received: Received) -> None:
         self.tree.bystanders.add(self.signals.witness)
+        self._guarded(self.journals.poll)  # a rank that has only just started must be known as one
         if received.number in PASSED_ON:
             roots = [each for each in self.tree.processes() if each.pid in self._roots]
             tree.send([] if received.by_group else roots, received.number)
