@@ -152,7 +152,8 @@ PROGRAMS = {
         os.environ["CUDA_VISIBLE_DEVICES"] = str(rank)
         dist.init_process_group()
         assert torch.cuda.device_count() == 1
-        DDP(nn.Linear(1, 1).cuda())(torch.ones(1).cuda()).backward()
+        model = DDP(nn.Linear(1, 1).cuda())  # held, as a wrapper that is collected takes its all-reduce with it
+        model(torch.ones(1).cuda()).backward()
         """,
         backend=None,
     ),
