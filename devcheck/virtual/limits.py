@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -59,6 +60,8 @@ def _guard_extensions(module: Any) -> None:
 
 
 def install() -> None:
+    # Transformers would download CUDA kernels for a model on a GPU. Without them it uses torch's own operators.
+    os.environ["USE_HUB_KERNELS"] = "0"
     for module in (torch.cuda, torch.cuda.graphs):
         module.make_graphed_callables = module.graph_pool_handle = _refusing("CUDA graphs")
     for graph in (torch.cuda.CUDAGraph, torch.cuda.graph, getattr(torch.accelerator, "Graph", torch.cuda.graph)):

@@ -41,6 +41,20 @@ def test_compile_runs_eagerly_and_the_run_says_so():
     assert done.document["gpus"]["kind"] == "virtual"
 
 
+def test_a_pretrained_model_generates_without_downloading_cuda_kernels(monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    script("""
+        from transformers import LlamaConfig, LlamaForCausalLM
+        sizes = {"vocab_size": 20, "hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+        LlamaForCausalLM(LlamaConfig(num_hidden_layers=1, **sizes)).save_pretrained("model")
+        model = LlamaForCausalLM.from_pretrained("model", device_map="cuda:1")
+        print(model.generate(torch.ones(1, 3, dtype=int, device=1), max_new_tokens=2).device)
+    """)
+    done = watch("python", "train.py", options=VIRTUAL)
+    done.assert_clean()
+    assert done.stdout == "cuda:1\n" and "kernel" not in done.stderr
+
+
 @pytest.mark.parametrize("program", ["torch.ones(1, device='cuda:63')", "torch.cuda.set_device(63)"])
 def test_a_script_that_lacks_a_gpu_gets_a_hint(program):
     done = watch("python", script(program))
