@@ -11,7 +11,7 @@ from support import PRELUDE, devcheck, marked_lines
 class Program:
     body: str
     code: str | None = None  # the first finding's, at a line marked `# <-`
-    says: str = ""
+    says: str = ""  # that finding does, or else a notice
     ranks: int = 2
     backend: str | None = "gloo"  # None: the program joins by itself, or not at all
     gpus: bool = False
@@ -51,6 +51,7 @@ def check(program, outcome, file):
     assert [finding["code"] for finding in findings] == [program.code] * bool(program.code), shown
     if program.code is None:
         assert outcome["status"] == 0, shown
+        assert program.says in " ".join(outcome["notices"]), outcome["notices"]
         return
     first = findings[0]
     assert first["sites"][0]["line"] in marked_lines(file), shown

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from . import decisions, failures, gpus, groups, replicas, vocabulary, waits
+from . import decisions, failures, gpus, groups, replicas, steps, vocabulary, waits
 from .groups import Group, Lane
 from .journal import contained, journal, raised_by_signal_handler
 from .operators import NAMES, Operator
@@ -46,7 +46,7 @@ def install() -> None:
         if hasattr(torch.ops.c10d, name):
             _intercept("c10d", name, _kernel(Operator(name)))
     _intercept("_c10d_functional", "wait_tensor", _wait_tensor)
-    for part in (waits, replicas, decisions):
+    for part in (waits, replicas, steps, decisions):
         part.install()
     hide_agent_from_compiler()
 
@@ -110,12 +110,14 @@ def _issue(operator: Operator, args: tuple) -> tuple[ThreadState, Call, Ticket] 
         device = gpus.locate(tensors[-1]) if tensors else None
         handling = error and (type(error), failures.message(error))
         key = (group, path, subject, device, handling, operator.fingerprint(args, tensors))
-        call = _calls.get(key)
+        call, by_hand = _calls.get(key), operator.name == "all_reduce" and not path.in_reducer
         if call is None:
             spot = {**path.spot, **subject.fields(), "unwinding": failures.describe_in_flight()}
             call = _calls[key] = _define(group, operator.signature(args, group.members), spot, device)
-            if operator.name == "all_reduce" and not path.in_reducer:
+            if by_hand:
                 replicas.notice_collective(tensors)
+        if by_hand:
+            steps.mark_reduced(tensors, group)
         ticket = (call.lane.id, call.lane.count)
         call.lane.count += 1
         process.operations += 1

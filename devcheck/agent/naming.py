@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import sys
 import weakref
 from collections.abc import Iterator
 from types import FrameType
@@ -25,15 +26,30 @@ def name_of(target: Any, frames: list[FrameType]) -> str:
 
 
 def _search(target: Any, frames: list[FrameType]) -> str:
-    # Outermost first, and an attribute or key before a variable, which may be a parameter or a loop's.
-    scopes = [frame.f_locals for frame in reversed(frames) if stacks.owner(frame) == stacks.USER]
-    variables = [item for scope in scopes for item in list(scope.items()) if not item[0].startswith("__")]
+    # An attribute or key before a variable, which may be a parameter or a loop's.
+    variables = _variables(frames)
     seen: set[int] = set()
     held = (path for name, value in variables for path in _paths_to(target, value, name, DEPTH, seen))
     named = (name for name, value in variables if value is target)
     found = next(itertools.chain(held, named), "")
     # The same module is `model` on the outside and `self` within.
     return found.partition(".")[2] or found
+
+
+def _variables(frames: list[FrameType]) -> list[tuple[str, Any]]:
+    """The user's, outermost first."""
+    scopes = [frame.f_locals for frame in reversed(frames) if stacks.owner(frame) == stacks.USER]
+    return [item for scope in scopes for item in list(scope.items()) if not item[0].startswith("__")]
+
+
+def parameters_in_reach(frame: FrameType) -> Iterator[tuple[str, Any]]:
+    """The parameters of the modules that the user's variables hold, then those that they hold themselves."""
+    torch, variables = sys.modules["torch"], _variables(list(stacks.walk(frame)))
+    held = [*variables, *((name + suffix, part) for name, value in variables for suffix, part in members(value))]
+    for name, value in held:
+        if issubclass(type(value), torch.nn.Module):
+            yield from torch.nn.Module.named_parameters(value, name)
+    yield from ((name, value) for name, value in held if issubclass(type(value), torch.Tensor))
 
 
 def members(holder: Any) -> Iterator[tuple[str, Any]]:

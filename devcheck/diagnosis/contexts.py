@@ -2,9 +2,10 @@
 
 from . import wording
 from .findings import Finding, finding
-from .job import Job, Process, World
+from .job import Job
 from .records import GpuRecord
 from .source import Sources
+from .world import Process, World
 
 SETTLED_OPERATIONS = 200  # by then a rank has begun to work on every GPU that it means to use
 

@@ -2,7 +2,8 @@
 
 from . import wording
 from .emulation import limit_met
-from .job import Job, World
+from .job import Job
+from .world import World
 
 _WHY_UNSEEN = "`python -I`, `-E` or `-S`, or a reset PYTHONPATH, keeps devcheck's agent out"
 

@@ -6,10 +6,10 @@ from typing import NamedTuple
 from . import wording
 from .emulation import lacks_gpu
 from .findings import Finding, finding
-from .job import Process
 from .records import Failure, Stack
 from .source import Sources
 from .transport import blames_peer, is_transport_error
+from .world import Process
 
 _RELAYED = ("ProcessRaisedException", "ProcessExitedException", "ChildFailedError", "SignalException")
 _ASKED_TO_END = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGPIPE)

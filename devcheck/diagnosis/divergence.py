@@ -4,12 +4,13 @@ from typing import NamedTuple
 
 from . import remedies, wording
 from .findings import Finding, Site, finding
-from .job import Job, Process
+from .job import Job
 from .lines import WINDOW, Call, Line
 from .matching import Conflict, carried, same_place, subject
 from .records import Spot, Stack
 from .seats import holder
 from .source import Block, Sources
+from .world import Process
 
 MOST_SIDES = 6
 

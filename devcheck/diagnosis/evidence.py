@@ -6,11 +6,11 @@ from typing import NamedTuple
 from . import wording
 from .divergence import Side, in_opposite_arms, most_suspicious, skipped_finding
 from .findings import Finding, finding
-from .job import World
 from .lines import Call, Group
 from .records import Signature, Spot, Stack
 from .source import Sources
 from .stalls import MOST_STACKS
+from .world import World
 
 NO_PROOF = "this is evidence, not proof: it rests on stacks that did not move for a second"
 

@@ -11,7 +11,7 @@ from .matching import Conflict, conflict, same_place
 from .records import Signature, Spot
 
 if TYPE_CHECKING:
-    from .job import World
+    from .world import World
 
 KEPT_ROWS = 2_048  # before the newest that was checked
 WINDOW = 64  # rows kept on each side of a remarkable one
@@ -38,6 +38,7 @@ class Group:
     name: str
     members: tuple[int, ...]
     backend: str
+    trades: bool = False  # in an all-to-all, or in sends from a model's `forward`
     left: dict[int, Spot] = field(default_factory=dict)
     timeouts: dict[int, float] = field(default_factory=dict)
     open_receivers: set[tuple[int, int]] = field(default_factory=set)  # rank and tag of receives from any source

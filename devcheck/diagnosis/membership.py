@@ -2,9 +2,9 @@
 
 from . import wording
 from .findings import Finding, finding
-from .job import World
 from .lines import Call, Group
 from .source import Sources
+from .world import World
 
 
 def membership_finding(world: World, sources: Sources) -> Finding | None:

@@ -5,9 +5,9 @@ import re
 from . import wording
 from .crashes import Death, headline
 from .findings import Finding, Site, finding
-from .job import Process
 from .records import Failure, Misplaced
 from .source import Sources
+from .world import Process
 
 _CPU_COLLECTIVE = re.compile(r"No backend type associated with device type cpu|Tensors must be CUDA and dense")
 _DUPLICATE = re.compile(r"Duplicate GPU detected : rank (\d+) and rank (\d+)")

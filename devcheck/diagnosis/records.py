@@ -202,15 +202,21 @@ class BatchRecord(Sample, tag="batch"):
     digest: int
 
 
-class StepRecord(Sample, tag="step"):
+class WeightsRecord(Sample, tag="weights"):
+    """At one of the first forwards. Its count is the number of collectives in the group so far."""
+
     names: list[str]
     before: list[int]  # a digest for each name
+
+
+class StepRecord(WeightsRecord, tag="step"):
     after: list[int]
     gradients: list[int]
     unreduced: list[int]  # the positions of those that DDP does not know to train
     rates: list[float]
     wrapped: bool  # a forward went through DDP since the last step
     synced: bool  # the last one was outside `no_sync`
+    forwards: int = 0  # through DDP, so far
 
 
 class DecisionRecord(Sample, tag="decision"):
@@ -258,6 +264,7 @@ AnyRecord = (
     | EndedRecord
     | GpuRecord
     | BatchRecord
+    | WeightsRecord
     | StepRecord
     | DecisionRecord
     | ExemptRecord

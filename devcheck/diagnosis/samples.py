@@ -1,10 +1,11 @@
 """Follows each series of samples across the ranks of a group, keeping only what a finding needs."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from .records import BatchRecord, DecisionRecord, Sample, StepRecord
+from .records import BatchRecord, DecisionRecord, Sample, StepRecord, WeightsRecord
 
 MOST_OPEN_ROWS = 512
 RELATIVE_NOISE = 1e-4  # ranks that evaluate the same data may differ by rounding
@@ -14,6 +15,11 @@ RELATIVE_NOISE = 1e-4  # ranks that evaluate the same data may differ by roundin
 class Series:
     rows: int = 0
     _open: dict[int, dict[int, Any]] = field(default_factory=dict)
+
+    @property
+    def ranks_ahead(self) -> list[int]:
+        """Those with a sample that some other rank has not matched yet."""
+        return sorted({rank for row in self._open.values() for rank in row})
 
     def add(self, rank: int, sample: Sample, observed: int) -> None:
         row = self._open.setdefault(sample.count, {})
@@ -28,7 +34,7 @@ class Series:
         raise NotImplementedError
 
 
-def differing(row: dict[int, StepRecord], aspect: str) -> list[str]:
+def differing(row: Mapping[int, WeightsRecord], aspect: str) -> list[str]:
     """The parameters whose digests differ between the ranks that step them."""
     seen: dict[str, set[int]] = {}
     for sample in row.values():
@@ -54,6 +60,14 @@ class Steps(Series):
         self.onset, self.lasts = row if differing(row, "after") else None, False
         if self.onset is None:
             self.last_equal = next(iter(row.values())).count
+
+
+@dataclass
+class Weights(Series):
+    apart: list[dict[int, WeightsRecord]] = field(default_factory=list)  # the rows since they last agreed
+
+    def compare(self, row: dict[int, WeightsRecord]) -> None:
+        self.apart = [*self.apart, row] if differing(row, "before") else []
 
 
 @dataclass
@@ -85,4 +99,9 @@ class Decisions(Series):
             self.split = row
 
 
-SERIES: dict[type, type[Series]] = {StepRecord: Steps, BatchRecord: Batches, DecisionRecord: Decisions}
+SERIES: dict[type, type[Series]] = {
+    StepRecord: Steps,
+    WeightsRecord: Weights,
+    BatchRecord: Batches,
+    DecisionRecord: Decisions,
+}

@@ -1,6 +1,7 @@
 """Which process was meant to be a rank that has not called `init_process_group`."""
 
-from .job import Job, Process, World
+from .job import Job
+from .world import Process, World
 
 _MEETING = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RESTART_COUNT")
 

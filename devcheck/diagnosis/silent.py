@@ -2,13 +2,22 @@
 
 from . import wording
 from .findings import Finding, finding
-from .job import World
 from .records import DecisionRecord, StepRecord
-from .samples import Batches, Decisions, Steps, differing
+from .samples import Batches, Decisions, Series, Steps, Weights, differing
 from .source import Sources
+from .world import World
 
 CONVINCING_BATCHES = 3
 MOST_VALUES = 4
+
+_IN_PLACE = (
+    "it is changed in place outside the optimizer, differently on each rank",
+    "`all_reduce` the values that the change is made from, or broadcast the parameter after it",
+)
+_FROM_THE_START = (
+    "it is initialised, loaded or changed in place differently on each rank",
+    "do that alike on every rank, or broadcast the parameter from rank 0 after it",
+)
 
 
 def silent_findings(world: World, sources: Sources, final: bool) -> list[Finding]:
@@ -24,9 +33,12 @@ def silent_findings(world: World, sources: Sources, final: bool) -> list[Finding
         if isinstance(series, Steps) and series.onset and series.lasts and not series.healed and not exempt:
             if not (schedule_split and _rates(series.onset)):
                 findings.append(_replica_divergence(series, series.onset, sources))
-        elif isinstance(series, Batches) and series.rows >= (2 if final else CONVINCING_BATCHES):
-            findings += _duplicate_data(series, sources)
-    return findings
+        elif isinstance(series, Weights) and len(series.apart) > 1 and not exempt:
+            model = f"{name.split()[0]} optimizer"
+            steps = [each for key, each in world.series.items() if key[0] is group and key[1].startswith(model)]
+            if not any(each.rows for each in steps):
+                findings.append(_unstepped(series, steps, sources))
+    return findings + _duplicate_data(world, sources, final)
 
 
 def _by_rank(values: dict[int, str]) -> str:
@@ -65,13 +77,19 @@ def _replica_divergence(series: Steps, row: dict[int, StepRecord], sources: Sour
     return finding("replica-divergence", summary, help, [sources.site(list(row), first.frames)], notes)
 
 
+def _unstepped(series: Weights, steps: list[Series], sources: Sources) -> Finding:
+    """The replicas differ, and there is no optimizer step that every rank has made."""
+    row = series.apart[0]
+    cause, help = _IN_PLACE
+    if stepping := sorted({rank for each in steps for rank in each.ranks_ahead}):
+        cause, help = f"only {wording.do(stepping, 'step')} the optimizer", "call `optimizer.step()` on every rank"
+    summary = f"the replicas of `{differing(row, 'before')[0]}` drift apart in the first steps: {cause}"
+    return finding("replica-divergence", summary, help, [sources.site(list(row), next(iter(row.values())).frames)])
+
+
 def _cause(row: dict[int, StepRecord], name: str, outside_step: bool) -> tuple[str, str]:
-    in_place = (
-        "it is changed in place outside the optimizer, differently on each rank",
-        "`all_reduce` the values that the change is made from, or broadcast the parameter after it",
-    )
     if outside_step:
-        return in_place
+        return _IN_PLACE if next(iter(row.values())).count else _FROM_THE_START
     if name in differing(row, "gradients"):
         if not all(sample.wrapped for sample in row.values()):
             help = "call the wrapped model, not `.module` or the unwrapped one; compute a custom loss in `forward`"
@@ -82,6 +100,10 @@ def _cause(row: dict[int, StepRecord], name: str, outside_step: bool) -> tuple[s
         if any(name == sample.names[at] for sample in row.values() for at in sample.unreduced):
             help = "wrap the model in DDP again after unfreezing or adding parameters"
             return "it was unfrozen or added after wrapping, so DDP does not average its gradient", help
+        fewest = min(sample.forwards for sample in row.values())
+        if late := [rank for rank, sample in row.items() if sample.forwards > fewest]:
+            help = "skip a step on every rank or on none: share the decision with an `all_reduce` first"
+            return f"{wording.ranks(late)} skipped a step that another rank made", help
         help = (
             "treat gradients alike on every rank after `backward()`, and compute every loss through the wrapped model"
         )
@@ -92,16 +114,27 @@ def _cause(row: dict[int, StepRecord], name: str, outside_step: bool) -> tuple[s
             "give every rank the same learning rate, and step its scheduler on all",
         )
     if name in differing(row, "before"):
-        return in_place
+        return _IN_PLACE
     help = "give the optimizer the same settings on every rank, and load its state on all of them"
     return "the optimizer's state or settings differ by rank", help
 
 
-def _duplicate_data(series: Batches, sources: Sources) -> list[Finding]:
-    twins = next((ranks for ranks in series.twins or [] if ranks[0] in series.varied), None)
-    if twins is None:
+def _duplicate_data(world: World, sources: Sources, final: bool) -> list[Finding]:
+    # Sequence-parallel ranks are given one batch, split it inside the model, and trade its parts.
+    teams = [set(group.members) for group in world.groups.values() if group.trades]
+    alike = {
+        tuple(ranks): series.first[ranks[0]].frames
+        for series in reversed(world.series.values())
+        if isinstance(series, Batches) and series.rows >= (2 if final else CONVINCING_BATCHES)
+        for ranks in series.twins or []
+        if ranks[0] in series.varied and not any(team.issuperset(ranks) for team in teams)
+    }
+    if not alike:
         return []
+    twins, *others = sorted(alike)
+    summary = f"{wording.ranks(twins)} train on the same batches"
+    if others:
+        summary += f", and so do {wording.ranks(others[0])}" + ", among others" * (len(others) > 1)
     help = "give each rank its own share: pass the DataLoader a `DistributedSampler`, or shard or seed the data by rank"
-    site = sources.site(twins, series.first[twins[0]].frames)
     notes = ["their inputs were identical at every step that was sampled, so the extra ranks add nothing"]
-    return [finding("duplicate-data", f"{wording.ranks(twins)} train on the same batches", help, [site], notes)]
+    return [finding("duplicate-data", summary, help, [sources.site(list(twins), alike[twins])], notes)]

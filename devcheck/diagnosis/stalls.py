@@ -4,10 +4,11 @@ from msgspec.structs import replace
 
 from . import wording
 from .findings import Finding, finding
-from .job import Job, Operation, Process
+from .job import Job
 from .records import Stack
 from .source import Sources
 from .waiting import need
+from .world import Operation, Process
 
 MOST_STACKS = 8
 

@@ -9,7 +9,7 @@ from .deadlocks import cycle_finding, find_cycle
 from .divergence import divergence_finding, first_divergence
 from .emulation import limit_met
 from .findings import Finding
-from .job import Job, Operation, Process, World, loosely_matched
+from .job import Job, loosely_matched
 from .lines import Line
 from .membership import membership_finding
 from .placement import placement_finding
@@ -18,6 +18,7 @@ from .silent import silent_findings
 from .source import Sources
 from .transport import is_transport_error
 from .waiting import Block, Standstill, has_gone, need, standstills
+from .world import Operation, Process, World
 
 MOST_CONCLUSIONS = 10
 UNWINDING_ROWS = 8  # a rank that has issued more than this under one exception has handled it

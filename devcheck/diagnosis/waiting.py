@@ -3,11 +3,12 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from .job import ANY_SOURCE, Job, Operation, Process, World, loosely_matched
+from .job import ANY_SOURCE, Job, loosely_matched
 from .lines import Line
 from .membership import is_disputed
 from .seats import holder
 from .source import Sources
+from .world import Operation, Process, World
 
 SHORT_TIMEOUT_S = 600  # NCCL's default: anything below it is the user's choice
 CLOSING_S = 5  # for gloo to notice that a peer has exited

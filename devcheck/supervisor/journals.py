@@ -14,8 +14,9 @@ import msgspec
 import psutil
 
 from ..diagnosis import records as r
-from ..diagnosis.job import Job, Process
+from ..diagnosis.job import Job
 from ..diagnosis.source import Sources
+from ..diagnosis.world import Process
 
 CHUNK_BYTES = 1 << 20
 MOST_SOURCE_BYTES = 4 << 20

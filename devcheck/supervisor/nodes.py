@@ -16,9 +16,10 @@ import msgspec
 
 from ..diagnosis import wording
 from ..diagnosis.findings import Finding, Site, finding
-from ..diagnosis.job import Job, Process
+from ..diagnosis.job import Job
 from ..diagnosis.records import EndedRecord, State
 from ..diagnosis.source import Sources
+from ..diagnosis.world import Process
 from ..errors import DevcheckError
 from . import folder
 from .journals import Journal, Journals

@@ -13,10 +13,11 @@ import psutil
 
 from ..diagnosis import coverage, timeline, wording
 from ..diagnosis.emulation import limit_met
-from ..diagnosis.job import Job, Process, World
+from ..diagnosis.job import Job
 from ..diagnosis.records import EndedRecord
 from ..diagnosis.source import Sources
 from ..diagnosis.waiting import Standstill
+from ..diagnosis.world import Process, World
 from ..report.run import Outcome, RankText
 from . import tree
 from .gpu_sampling import GpuSampler

@@ -8,12 +8,13 @@ from typing import Protocol
 
 from ..diagnosis.emulation import limit_met
 from ..diagnosis.findings import Finding
-from ..diagnosis.job import Job, Process, World
+from ..diagnosis.job import Job
 from ..diagnosis.source import Sources
 from ..diagnosis.stalls import stall_finding, timeout_finding
 from ..diagnosis.transport import blames_peer
 from ..diagnosis.verdict import Conclusion, diagnose
 from ..diagnosis.waiting import Standstill
+from ..diagnosis.world import Process, World
 
 # Files are read one after another, so one reading is no picture of a single moment. A standstill counts once
 # each of its processes has confirmed it anew, and any other finding once it has outlasted the records in flight.

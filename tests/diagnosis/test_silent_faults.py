@@ -12,6 +12,13 @@ def train(forward, optimizer, steps=6, batch=lambda step: torch.randn(3, 4), aft
         forward(batch(step)).square().mean().backward()  # <-
         optimizer.step()  # <-
         after(step)
+def averaged(optimizer):
+    def step(original=optimizer.step):
+        for parameter in net.parameters():
+            dist.all_reduce(parameter.grad.data)
+        original()  # <-
+    optimizer.step = step
+    return optimizer
 def sgd(rate=0.01):
     return torch.optim.SGD(net.parameters(), rate, momentum=0.5)
 """
@@ -105,6 +112,102 @@ PROGRAMS = {
         """,
         DIVERGENCE,
         "optimizer's state",
+    ),
+    "wrapper-thrown-away": ddp("DDP(net)\nimport gc\ngc.collect()\ntrain(net, sgd())", DIVERGENCE, "bypassed"),
+    "wrapper-dropped-before-training-alone": ddp("train(DDP(net), sgd())\nimport gc\ngc.collect()\ntrain(net, sgd())"),
+    "loaded-on-one-rank": ddp(
+        "model = DDP(net)\nif rank == 0:\n    net[0].reset_parameters()\ntrain(model, sgd())", DIVERGENCE, "loaded"
+    ),
+    "one-rank-skips-a-step": ddp(
+        """
+        optimizer, turns = sgd(), iter(range(99))
+        optimizer.step = lambda step=optimizer.step: (next(turns), rank) == (2, 1) or step()  # <-
+        train(DDP(net), optimizer)
+        """,
+        DIVERGENCE,
+        "rank 1 skipped a step",
+    ),
+    "only-rank-0-steps": ddp(
+        "optimizer = sgd()\nif rank:\n    optimizer.step = list\ntrain(DDP(net), optimizer)",
+        DIVERGENCE,
+        "only rank 0 steps",
+    ),
+    "rank-0-steps-and-broadcasts": ddp(
+        """
+        optimizer = sgd()
+        if rank:
+            optimizer.step = list
+        train(DDP(net), optimizer, after=lambda step: [dist.broadcast(each.data, 0) for each in net.parameters()])
+        """
+    ),
+    "updated-by-hand-with-an-extra-forward-on-one-rank": ddp(
+        """
+        model, optimizer = DDP(net), sgd()
+        optimizer.step = lambda: [each.data.sub_(each.grad, alpha=0.01) for each in net.parameters()]
+        train(model, optimizer, after=lambda step: rank or step != 1 or model(torch.ones(4)))
+        """
+    ),
+    "without-ddp-from-different-starts": ddp("train(net, averaged(sgd()))", DIVERGENCE, "`net.0.weight`", ranks=3),
+    "without-ddp-from-one-start": ddp(
+        "[dist.broadcast(each.data, 0) for each in net.parameters()]\ntrain(net, averaged(sgd()))"
+    ),
+    "sharded-by-hand": ddp(
+        """
+        shard = nn.Parameter(torch.randn(4))
+        optimizer = torch.optim.SGD([shard], 0.1)
+        for step in range(4):
+            dist.all_reduce(whole := torch.randn(4 * size))
+            shard.grad = whole.chunk(size)[rank]
+            optimizer.step()
+        """
+    ),
+    "a-head-for-each-rank": ddp(
+        """
+        model, head = DDP(net), nn.Linear(1, 1)
+        train(lambda batch: head(model(batch)), torch.optim.SGD([*model.parameters(), *head.parameters()], 0.01))
+        """,
+        says="`head.weight` is trained outside DDP",
+    ),
+    "sequence-parallel": ddp(
+        """
+        def split(module, inputs):
+            dist.all_to_all_single(mine := torch.empty(size, 4), inputs[0][rank::size].contiguous())
+            return mine
+        net.register_forward_pre_hook(split)
+        model = DDP(net)
+        torch.manual_seed(0)
+        train(model, sgd(), batch=lambda step: torch.randn(size * size, 4))
+        """
+    ),
+    "same-batches-on-a-mesh": ddp(
+        """
+        from torch.distributed.fsdp import fully_shard
+        torch.manual_seed(0)
+        train(fully_shard(net, mesh=dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("copy", "shard"))), sgd())
+        """,
+        DUPLICATE,
+        "ranks 0-1 train on the same batches, and so do ranks 2-3",
+        ranks=4,
+    ),
+    "same-batches-under-the-first-fsdp": ddp(
+        """
+        from torch.distributed.fsdp import FullyShardedDataParallel
+        torch.manual_seed(0)
+        net = FullyShardedDataParallel(net, device_id=torch.device("cpu"))
+        train(net, sgd())
+        """,
+        DUPLICATE,
+    ),
+    "sharded-and-tensor-parallel": ddp(
+        """
+        from torch.distributed.fsdp import fully_shard
+        from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+        mesh = dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
+        parallelize_module(net, mesh["tensor"], {"0": ColwiseParallel(), "1": RowwiseParallel()})
+        torch.manual_seed(rank // 2)
+        train(fully_shard(net, mesh=mesh["data"]), sgd())
+        """,
+        ranks=4,
     ),
     "same-batches": ddp("model = DDP(net)\ntorch.manual_seed(0)\ntrain(model, sgd())", DUPLICATE, "ranks 0-2", ranks=3),
     "same-batches-on-two-of-three": ddp(
