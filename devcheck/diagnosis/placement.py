@@ -23,7 +23,7 @@ _MIXES = re.compile(
     r"|only work with single-device/multiple-device GPU modules|input module must be on the same type of devices"
     r"|SyncBatchNorm (expected input tensor to be on|layers only work with GPU)|must be on devices\[0\]"
     r"|attempting to assign a gradient (located on|with device)|Expected all input tensors to be CUDA"
-    r"|Tensors of the same index must be on the same device"
+    r"|Tensors of the same index must be on the same device|invalid gradient at index \d+ - expected device"
 )
 _SHOW_ORIGIN = ("", "plain-attribute", "plain-container")
 

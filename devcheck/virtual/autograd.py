@@ -67,10 +67,20 @@ def register_hook(function: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
     return function(tensor, placing)
 
 
+def _check_given_gradients(outputs: Any, gradients: Any) -> None:
+    """The engine moves only a gradient without dimensions. Those that torch fills in come here without a tag."""
+    for at, pair in enumerate(zip(outputs, gradients)):
+        given = [rules.Operand(each, place, at) for each in rules.tensors_in(pair) if (place := places.of(each))]
+        if len(given) == 2 and given[0].place.index != given[1].place.index and not given[1].is_scalar:
+            message = f"expected device {given[0].place.device} but got {given[1].place.device}"
+            raise rules.refusal(RuntimeError, f"invalid gradient at index {at} - {message}", *given)
+
+
 def _run_backward(original: Callable[..., Any], outputs: Any, /, *args: Any, **kwargs: Any) -> Any:
     from . import mode
 
     with torch._C.DisableTorchFunction():
+        _check_given_gradients(outputs, args[0] if args else ())
         index = next((each.place.index for each in rules.operands(outputs, {}) if each.place.index != CPU), None)
     # A loss on the CPU may still come from a model on a GPU.
     with mode.reaching_python(index if index is not None else thread.device if torch.cuda.is_initialized() else CPU):

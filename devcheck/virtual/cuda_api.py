@@ -174,6 +174,7 @@ def install() -> None:
     wrap(torch.autograd.profiler.profile, "__init__", _profile_the_cpu)
     torch.cuda.nccl.is_available = lambda tensors: False
     torch.cuda.nccl.version = lambda: (2, 27, 0)
+    torch._C._set_sdp_use_math = _nothing  # it stands in for whichever fused attention kernel is asked for
     torch.backends.cuda.is_built = lambda: True
     torch.backends.cudnn.m.is_acceptable = lambda tensor: False
     torch.version.cuda = torch.version.cuda or CUDA_VERSION

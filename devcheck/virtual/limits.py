@@ -8,10 +8,11 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
+import torch._subclasses.fake_tensor
 
 from ..agent.journal import journal
 from ..agent.patching import after_import, wrap
-from . import rules
+from . import places, rules
 from .machine import CPU
 
 _NO_CPU_KERNEL = re.compile(
@@ -59,6 +60,19 @@ def _guard_extensions(module: Any) -> None:
     wrap(module, "load_inline", _build_extension)
 
 
+def _make_fake(original: Callable[..., Any], converter: Any, fake_mode: Any, t: Any, *args: Any, **kwargs: Any) -> Any:
+    """A fake tensor would tell C++ that it is on a GPU, and autograd would abort."""
+    if any(each.place.index != CPU for each in rules.operands([t], {})):
+        refuse("`torch.export` or another tracer on GPU tensors")
+    return original(converter, fake_mode, t, *args, **kwargs)
+
+
+def share_with_other_library(function: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+    if places.index_of(args[0]) != CPU:
+        refuse("DLPack on a GPU tensor")
+    return function(*args, **kwargs)
+
+
 def install() -> None:
     # Transformers would download CUDA kernels for a model on a GPU. Without them it uses torch's own operators.
     os.environ["USE_HUB_KERNELS"] = "0"
@@ -67,6 +81,7 @@ def install() -> None:
     for graph in (torch.cuda.CUDAGraph, torch.cuda.graph, getattr(torch.accelerator, "Graph", torch.cuda.graph)):
         graph.__new__ = _refusing("CUDA graphs")
     wrap(torch, "compile", _compile_eagerly)
+    wrap(torch._subclasses.fake_tensor.FakeTensorConverter, "from_real_tensor", _make_fake)
     after_import("torch.utils.cpp_extension", _guard_extensions)
     after_import(
         "triton.runtime.jit", lambda jit: setattr(jit.KernelInterface, "__getitem__", _refusing("a Triton kernel"))

@@ -106,8 +106,13 @@ def _from_numpy(original: Callable[..., Any], array: Any) -> Any:
 def _make_wrapper(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """A subclass that wraps a GPU tensor passes on that tensor's device, and asks no mode."""
     with torch._C.DisableTorchFunction():
-        index = CPU if kwargs.get("device") is None else places.parse(kwargs["device"])
-    return original(*args, **(kwargs if index in (CPU, None) else {**kwargs, "device": places.CPU_DEVICE}))
+        args = tuple(_real(each) if isinstance(each, torch.device) else each for each in args)
+        kwargs = {**kwargs, "device": _real(kwargs["device"])} if kwargs.get("device") is not None else kwargs
+    return original(*args, **kwargs)
+
+
+def _real(device: Any) -> Any:
+    return device if places.parse(device) is None else places.CPU_DEVICE
 
 
 def install() -> None:

@@ -6,11 +6,13 @@ import functools
 import secrets
 import struct
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch._C import Generator as RealGenerator
 
+from ..agent.patching import wrap
 from . import places, rules
 from .machine import CPU
 
@@ -26,6 +28,22 @@ COMPOSITES = {
 }
 
 _swapping = threading.RLock()
+
+
+def _check_state(state: Any) -> None:
+    if places.index_of(state) != CPU or state.dtype is not torch.uint8:
+        raise rules.refusal(TypeError, "RNG state must be a torch.ByteTensor", *rules.operands([state], {}))
+
+
+def _get_host_state(original: Callable[[], Any]) -> Any:
+    """Without a tag, backward would take it for a gradient on the GPU."""
+    return places.put(original(), places.Place(CPU))
+
+
+def _set_host_state(original: Callable[[Any], None], new_state: Any) -> None:
+    if isinstance(new_state, torch.Tensor) and places.of(new_state):
+        _check_state(new_state)
+    original(new_state)
 
 
 class GpuGenerator(RealGenerator):
@@ -62,8 +80,7 @@ class GpuGenerator(RealGenerator):
         return torch.tensor(list(struct.pack("QQ", self._seed, self._offset)), dtype=torch.uint8, device="cpu")
 
     def set_state(self, state: torch.Tensor) -> GpuGenerator:
-        if places.index_of(state) != CPU or state.dtype is not torch.uint8:
-            raise rules.refusal(TypeError, "RNG state must be a torch.ByteTensor", *rules.operands([state], {}))
+        _check_state(state)
         self._seed, self._offset = struct.unpack("QQ", bytes(state.tolist()))
         return self
 
@@ -116,3 +133,6 @@ def call(index: int, function: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
 def install() -> None:
     Generator.__module__ = "torch"
     torch.Generator = Generator
+    for module in (torch, torch.random):
+        wrap(module, "get_rng_state", _get_host_state)
+        wrap(module, "set_rng_state", _set_host_state)

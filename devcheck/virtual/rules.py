@@ -169,7 +169,7 @@ TABLE: dict[Rule, list[str]] = {
     recurrent: "lstm gru rnn_tanh rnn_relu".split(),
     anywhere: """copy _foreach_copy view_as expand_as reshape_as resize_as is_same_size is_set_to result_type
     _has_compatible_shallow_copy_type broadcast_tensors atleast_1d atleast_2d atleast_3d tensor_split pad_sequence
-    ctc_loss _ctc_loss module_load _functional_assert_async""".split(),
+    ctc_loss _ctc_loss _nested_view_from_jagged module_load _functional_assert_async""".split(),
 }
 _RULES = {name: rule for rule, names in TABLE.items() for name in names}
 

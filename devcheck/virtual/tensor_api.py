@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from . import autograd, batch_norm, legacy_types, operations, places, rules, transfers
+from . import autograd, batch_norm, legacy_types, limits, operations, places, rules, transfers
 from .machine import CPU
 from .operations import Handler
 from .places import Place, Tensor
@@ -102,6 +102,7 @@ CALLS: dict[str, Handler] = {
     **dict.fromkeys(("apply_", "map_", "map2_"), _host_only),
     **dict.fromkeys(("_pack_padded_sequence", "_pad_packed_sequence"), _pack),
     **dict.fromkeys(("__repr__", "__format__"), _text),
+    "__dlpack__": limits.share_with_other_library,
     "get_device": lambda function, args, kwargs: places.index_of(args[0]),
     "run_dtensor_rng_op": _draw_own_shard,
     "share_memory_": _share_memory,

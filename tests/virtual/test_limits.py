@@ -19,7 +19,11 @@ kernel[(1,)](torch.ones(1).cuda())
 EXTENSION = "from torch.utils.cpp_extension import load_inline\nload_inline('mine', '', cuda_sources='__global__')"
 
 
-@pytest.mark.parametrize("program", ["torch.cuda.CUDAGraph()", ONLY_FOR_CUDA, TRITON, EXTENSION])
+EXPORT = "torch.export.export(nn.Linear(1, 1).cuda(), (torch.ones(1).cuda(),))"
+DLPACK = "torch.from_dlpack(torch.ones(1).cuda())"
+
+
+@pytest.mark.parametrize("program", ["torch.cuda.CUDAGraph()", ONLY_FOR_CUDA, TRITON, EXTENSION, EXPORT, DLPACK])
 def test_what_cannot_be_emulated_is_not_blamed_on_the_script(program):
     done = watch("python", script(program), options=VIRTUAL)
     assert (done.status, done.codes) == (2, []) and "this is devcheck's limit" in done.stderr
