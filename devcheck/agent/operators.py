@@ -54,6 +54,9 @@ class Operator:
         """The results first, then the inputs."""
         return flat(args[0]) if self.group_at == 1 else flat(args[0]) + flat(args[1])
 
+    def reduction(self, args: tuple) -> str:
+        return torch.distributed.ReduceOp.RedOpType(args[self.reduction_at].op()).name if self.reduction_at else ""
+
     def fingerprint(self, args: tuple, tensors: list[torch.Tensor]) -> tuple:
         """Equal for calls with an equal `signature`, and much quicker."""
         settings = [args[at] for at in self.settings_at if at < len(args)]
@@ -75,7 +78,7 @@ class Operator:
         if "tag" in given:
             fields["tag"] = given["tag"]
         if self.reduction_at:
-            fields["reduction"] = torch.distributed.ReduceOp.RedOpType(given["reduce_op"].op()).name
+            fields["reduction"] = self.reduction(args)
         if not self.name.endswith("barrier"):
             fields.update(self._payload(args, given, len(members)))
         return fields

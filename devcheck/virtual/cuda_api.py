@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ..agent.patching import wrap
-from . import machine
+from . import machine, nccl
 from .machine import thread
 from .randomness import GpuGenerator
 
@@ -90,7 +90,9 @@ def _memory_info(index: int) -> tuple[int, int]:
 
 
 def _synchronize(index: int | None = None) -> None:
-    machine.use(thread.device if index is None else index, "torch.cuda.synchronize")
+    index = thread.device if index is None else index
+    machine.use(index, "torch.cuda.synchronize")
+    nccl.finish_on(index)
 
 
 def _nothing(*_: Any, **__: Any) -> int:

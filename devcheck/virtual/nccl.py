@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import os
 import types
 from collections.abc import Callable
@@ -13,10 +14,10 @@ import torch.distributed as dist
 import torch.distributed.distributed_c10d as c10d
 
 from ..agent import gpus, lifecycle, threads, waits
-from ..agent.operators import Operator, flat
+from ..agent.operators import Operator
 from ..agent.patching import before, named_arguments, wrap
 from ..agent.threads import Ticket
-from . import limits, machine, places, rules
+from . import layouts, limits, machine, places, rules
 from .machine import CPU
 
 BUFFERED_BYTES = 1 << 20  # a send up to this size returns before it is received
@@ -28,6 +29,7 @@ _claimed: set[tuple[int, int]] = set()
 _bound: dict[int, int] = {}  # by id() of the group, the device of `init_process_group(device_id=…)`
 _gpu_only: set[int] = set()
 _in_flight: collections.deque[tuple[Any, Ticket]] = collections.deque()
+_under_way: list[tuple[Any, Ticket, int]] = []  # each asynchronous collective's future and GPU
 
 
 class _NcclType(type):
@@ -139,56 +141,49 @@ def serve(operator: Operator, args: tuple, ticket: Ticket, run: Callable[..., An
         _check_arguments(operator, args, tensors)
         if operator.name in ("send", "recv"):
             return _transfer(operator, (*args[:3], 0), ticket, run)  # NCCL has no tags
-        if operator.schema_name == "allgather_" and len({each.shape for each in tensors}) > 1:
-            return _all_gather_padded(args, run)
-        if operator.schema_name in ("_allgather_base_", "_reduce_scatter_base_"):
-            return args[0], run(
-                *map(_as_flat_bytes if operator.name == "all_gather" else _as_flat, args[:2]), *args[2:]
-            )[1]
-        return run(*args)
+        result = layouts.serve(operator, args, run)
+    _under_way[:] = [each for each in _under_way if not each[0].done()]
+    if given and dict(zip(operator.names, args)).get("async_op", True):
+        with contextlib.suppress(RuntimeError):  # a coalesced one has no future
+            future = dist.Work.unbox(result[-1] if isinstance(result, tuple) else result).get_future()
+            _under_way.append((future, ticket, given[0].place.index))
+    return result
 
 
-def _as_flat(tensor: Any) -> Any:
-    return tensor.detach().reshape(-1)  # gloo copies with autograd on, where NCCL only moves bytes
+def finish_on(index: int) -> None:
+    """Synchronising a GPU waits for its collectives, whether or not the program has waited for them."""
+    for future, ticket, gpu in list(_under_way):
+        if gpu == index and not future.done():
+            threads.blocking(threads.current(), [ticket], None, future.wait)
 
 
-def _as_flat_bytes(tensor: Any) -> Any:
-    """gloo checks shapes and knows few dtypes, where NCCL only counts bytes."""
-    return _as_flat(tensor).view(torch.uint8) if tensor.element_size() == 1 else _as_flat(tensor)
+def _wait(original: Callable[..., bool], work: Any, /, *args: Any, **kwargs: Any) -> bool:
+    try:
+        return original(work, *args, **kwargs)
+    except RuntimeError as error:
+        if "FutureWrappingWork" not in str(error):  # which stands in for NCCL's, and takes no timeout
+            raise
+        return original(work)
 
 
 def _check_arguments(operator: Operator, args: tuple, tensors: list[Any]) -> None:
     if operator.schema_name == "recv_any_source_":
         raise RuntimeError("ProcessGroupNCCL does not support recvAnysource")
-    reduction = dist.ReduceOp.RedOpType(args[operator.reduction_at].op()).name if operator.reduction_at else ""
+    reduction = operator.reduction(args)
     if reduction in ("BAND", "BOR", "BXOR"):
         raise ValueError(f"Cannot use ReduceOp.{reduction} with NCCL")
     if reduction == "PREMUL_SUM":
         limits.refuse("ReduceOp.PREMUL_SUM")
+    if operator.name in ("send", "recv") and args[2] == dist.ProcessGroup.unbox(args[1]).rank():
+        limits.refuse("a message from a rank to itself")
+    if "float8" in str(tensors[0].dtype) and operator.schema_name not in ("_allgather_base_", "send", "recv_"):
+        limits.refuse(f"`{operator.name}` on {tensors[0].dtype}")
     if (
         operator.group_at == 1
         and not tensors[0].is_sparse
         and not torch.ops.aten.is_non_overlapping_and_dense(tensors[0])
     ):
         raise ValueError("Tensors must be contiguous")
-
-
-def _finished_by(future: Any) -> Any:
-    return torch._C._distributed_c10d._create_work_from_future(future).boxed()
-
-
-def _all_gather_padded(args: tuple, run: Callable[..., Any]) -> Any:
-    results, (own,) = flat(args[0]), args[1]
-    longest = max(each.numel() for each in [*results, own])
-    padded = [own.new_zeros(longest) for _ in results]
-    _, work = run([padded], [torch.nn.functional.pad(_as_flat(own), (0, longest - own.numel()))], *args[2:])
-
-    def unpad(done: Any) -> list[Any]:
-        done.value()
-        with torch._C.DisableTorchFunction(), torch.inference_mode():
-            return [result.copy_(whole[: result.numel()].view(result.shape)) for result, whole in zip(results, padded)]
-
-    return args[0], _finished_by(dist.Work.unbox(work).get_future().then(unpad))
 
 
 def _transfer(operator: Operator, args: tuple, ticket: Ticket, run: Callable[..., Any]) -> Any:
@@ -199,7 +194,7 @@ def _transfer(operator: Operator, args: tuple, ticket: Ticket, run: Callable[...
     _in_flight.append((dist.Work.unbox(run([tensor.detach().clone()], *args[1:])), ticket))
     sent: Any = torch.futures.Future()
     sent.set_result([tensor])
-    return _finished_by(sent)
+    return layouts.finished_by(sent)
 
 
 def _flush(keep: int = 0) -> None:
@@ -228,5 +223,7 @@ def install() -> None:
     wrap(dist.ProcessGroup, "barrier", _barrier)
     wrap(dist, "_verify_params_across_processes", _check_parameters)
     wrap(dist, "_broadcast_coalesced", _check_parameters)
+    wrap(dist.Work, "wait", _wait)
     os.register_at_fork(after_in_child=_in_flight.clear)
+    os.register_at_fork(after_in_child=_under_way.clear)
     lifecycle.before_exit.append(_flush)

@@ -147,6 +147,40 @@ PROGRAMS = {
         assert own.tolist() == [1 + rank] * 2
         """
     ),
+    "what-nccl-takes-and-gloo-does-not": ranks(
+        """
+        def full(length, value):
+            return torch.full((length,), value, device="cuda")
+        parts = [full(rank + 1, 0), full(rank + 1, 0)]
+        dist.all_to_all(parts, [full(peer + 1, 10 * rank + peer) for peer in range(size)])
+        assert [part.tolist() for part in parts] == [[rank] * (rank + 1), [10 + rank] * (rank + 1)]
+        work = dist.reduce_scatter(own := full(rank + 1, 0), [full(1, 3), full(2, 4)], async_op=True)
+        assert work.wait(timedelta(minutes=1)) and own.tolist() == [[6], [8, 8]][rank]
+        dist.all_reduce(mean := full(1, 3 + rank), dist.ReduceOp.AVG)
+        dist.all_reduce(flag := full(1, True))
+        assert (mean.item(), flag.view(torch.uint8).item()) == (3, 1)
+        """
+    ),
+    "synchronising-waits-for-collectives": ranks(
+        """
+        for _ in range(20):
+            dist.all_reduce(total := torch.ones(2).cuda(), async_op=True)
+            dist.reduce_scatter_tensor(own := torch.zeros(1).cuda(), torch.ones(2).cuda(), async_op=True).wait()
+            own += 1
+            dist.all_reduce(last := torch.ones(2).cuda(), async_op=True)
+            torch.cuda.synchronize()
+            assert (total[0], own[0], last[0]) == (2, 3, 2)
+        """
+    ),
+    "synchronising-on-a-collective-of-one-rank": ranks(
+        """
+        if rank == 0:
+            dist.all_reduce(torch.ones(1).cuda(), async_op=True)  # <-
+        torch.cuda.synchronize()
+        dist.barrier()
+        """,
+        "missing-collective",
+    ),
     "each-rank-sees-one-gpu": ranks(
         """
         os.environ["CUDA_VISIBLE_DEVICES"] = str(rank)
