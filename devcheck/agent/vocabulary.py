@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 import zlib
 from types import FrameType
@@ -100,8 +101,9 @@ def _is_reducer(frames: list[FrameType]) -> bool:
 
 
 def _is_named(frame: FrameType) -> bool:
-    name = frame.f_code.co_name
-    return name not in _WRAPPERS and name not in ("handle_torch_function", "<listcomp>", "<dictcomp>")
+    code, name = frame.f_code, frame.f_code.co_name
+    passes_on = code.co_flags & inspect.CO_VARARGS and set(code.co_freevars) - {"__class__"}  # a decorator's closure
+    return not passes_on and name not in _WRAPPERS and name not in ("handle_torch_function", "<listcomp>", "<dictcomp>")
 
 
 def _entry(below: list[FrameType]) -> str:

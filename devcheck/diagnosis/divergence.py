@@ -170,7 +170,14 @@ def _guarded_sites(side: Side, guard: Block | None, sources: Sources, label: str
     if guard is None or depth is None or not (guard.kind == "if" and (depth == 0 or guard.tests_rank)):
         return [sources.site(side.ranks, frames, label)]
     guarded = sources.site(side.ranks, frames[depth:], "gets there from here" if depth else label, guard.line)
-    return [sources.site(side.ranks, frames, label), guarded] if depth else [guarded]
+    # A helper may test the rank rightly, and be called under a test that is wrong.
+    outer = [
+        sources.site(side.ranks, frames[at:], "gets there from here", block.line)
+        for at in range(depth + 1, len(frames))
+        for block in sources.blocks(frames[at : at + 1])
+        if block.tests_rank
+    ]
+    return [sources.site(side.ranks, frames, label)] * bool(depth) + [guarded, *outer[:1]]
 
 
 def _abandoned(job: Job, sides: list[Side], position: int, notes: list[str], sources: Sources) -> Finding:

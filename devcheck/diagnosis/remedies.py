@@ -74,6 +74,8 @@ def for_mismatch(call: Call, aspect: str) -> str:
         return "give every rank's state the same dtype and number of dimensions, even a rank that has no data"
     if spot.purpose.startswith("ddp"):
         return "build the same model on every rank, and use the same parameters in each step"
+    if spot.entry.endswith("_object_list") and aspect == "size":
+        return "pass a list of the same length on every rank, with `None` for each object that a rank receives"
     if spot.entry.startswith("Accelerator.gather") and aspect == "size":
         return "pad first, with `accelerator.pad_across_processes(tensor, dim=...)`, or gather with `gather_object`"
     return _MISMATCH[aspect]

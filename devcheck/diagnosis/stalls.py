@@ -6,6 +6,7 @@ from . import wording
 from .findings import Finding, finding
 from .job import Job
 from .records import Stack
+from .seats import holder
 from .source import Sources
 from .waiting import need
 from .world import Operation, Process
@@ -36,15 +37,29 @@ def stall_finding(job: Job, after_s: float, silent: set[Process], sources: Sourc
     summary = f"{wording.do(same, 'have')} waited over {after_s:g} s in {_activity(first)}"
     summary += f" for {wording.ranks(needed)}" if needed else ""
     help = "the job runs on; if it should not be this slow, look at what the ranks that are not waiting do"
+    help = help if first.line.group.world.joined else _about_unstarted(job) or help
     return _with_stacks(summary, help, list(first.line.group.world.ranks.values()), silent, sources)
 
 
 def timeout_finding(job: Job, timeout_s: float, silent: set[Process], sources: Sources) -> Finding:
     alive = [each for each in job.processes if each.runs_torch and not each.is_over and not each.is_launcher]
     summary = f"the job was still running after {timeout_s:g} s, and nothing proves that it was stuck"
-    help = "raise the timeout, or look at what the ranks that are not waiting do"
+    help = _about_unstarted(job) or "raise the timeout, or look at what the ranks that are not waiting do"
     shown = [each for each in alive if each.seat is not None] or alive
     return replace(_with_stacks(summary, help, shown, silent, sources), severity="error")
+
+
+def _about_unstarted(job: Job) -> str:
+    """It is no proof of a hang, as another command may still start them."""
+    waiting = [each for each in job.worlds if not each.joined and not all(rank.is_over for rank in each.ranks.values())]
+    if len({each.place for each in waiting}) > 1 and len({each.size for each in waiting}) == 1:
+        places = " and ".join(f"{each.place[0]} for {wording.ranks(each.ranks)}" for each in waiting[:2])
+        return f"give every rank the same meeting place: it is {places}"
+    for world in waiting:
+        if unstarted := [rank for rank in range(world.size) if holder(job, world, rank) is None]:
+            missing = f"this command has not started {wording.ranks(unstarted)} of `world_size={world.size}`"
+            return f"{missing}: start every rank, with one address and port, or lower `world_size`"
+    return ""
 
 
 def _activity(operation: Operation) -> str:

@@ -81,6 +81,18 @@ PROGRAMS = {
         """,
         MISSING,
     ),
+    "checkpoint-saved-by-one-rank": Program(
+        """
+        from torch.distributed import checkpoint
+        if rank == 0:
+            checkpoint.save({"step": 1}, checkpoint_id="saved")  # <-
+        """,
+        MISSING,
+        "rank 0 calls `save()`",
+    ),
+    "object-lists-of-two-lengths": Program(
+        "dist.broadcast_object_list([None] * (2 - rank))  # <-", MISMATCH, "a list of the same length"
+    ),
     "early-return": Program(
         """
         def evaluate():

@@ -89,6 +89,22 @@ def test_a_slow_rank_gets_a_note_with_folded_stacks_that_is_then_withdrawn():
     assert "withdrawn" in done.stderr
 
 
+@pytest.mark.parametrize(
+    ("store", "size", "advice"),
+    [("store", 3, "has not started rank 2 of `world_size=3`"), ("store-{rank}", 2, "the same meeting place")],
+)
+def test_a_rank_that_another_command_might_start_is_named_in_a_note(store, size, advice):
+    script(f"""
+        def join(rank):
+            dist.init_process_group("gloo", f"file://{{os.getcwd()}}/{store}", rank=rank, world_size={size})
+        torch.multiprocessing.start_processes(join, nprocs=2, start_method="fork")
+    """)
+    running = Running.watch("python", "train.py", options=["--stall-after", "2", "--grace", "0"])
+    assert advice in running.until("  help:") and "note[stall]" in running.output
+    running.process.terminate()
+    assert running.finish().codes == ["stall"]
+
+
 @pytest.mark.parametrize("pause", ["os.kill(os.getpid(), signal.SIGSTOP)", "ctypes.PyDLL(None).read(pipe, b' ', 1)"])
 def test_a_rank_that_is_stopped_or_holds_the_gil_is_no_error(pause):
     os.mkfifo("pipe")
