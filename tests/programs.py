@@ -1,10 +1,17 @@
 """Tables of little programs, each run on real ranks. One `devcheck run` serves a whole table, to import torch once."""
 
+import io
+import itertools
 import json
 import textwrap
 from dataclasses import dataclass
 
 from support import PRELUDE, devcheck, marked_lines
+
+from devcheck.diagnosis.job import Job
+from devcheck.diagnosis.source import Sources
+from devcheck.diagnosis.verdict import diagnose
+from devcheck.supervisor.journals import Journal
 
 
 @dataclass
@@ -44,7 +51,27 @@ def run_table(table, folder):
     return {each["name"]: (each["buggy"], folder / each["name"] / "buggy.py") for each in scenarios}
 
 
+def replayed_worlds(file):
+    """The watchdog may look between any two records, and read the ranks in any order."""
+    (records,) = [
+        each
+        for each in file.parent.parent.glob(".devcheck/*/*/buggy/records")
+        if each.parts[-3][:-9] == file.parent.name  # the folder's name ends in a random suffix
+    ]
+    texts = {path.stem: path.read_bytes() for path in sorted(records.glob("*.jsonl"))}
+    turns = [[(stem, end + 1) for end, byte in enumerate(text) if byte == ord("\n")] for stem, text in texts.items()]
+    worlds = set()
+    for order in (turns, turns[::-1], itertools.zip_longest(*turns)):
+        job, journals = Job(), {stem: Journal(stem) for stem in texts}
+        for stem, end in filter(None, itertools.chain(*order)):
+            journals[stem].read(io.BytesIO(texts[stem]), job, end)
+            diagnose(job, Sources())
+        worlds.add(tuple(sorted(tuple(sorted(world.ranks)) for world in job.worlds)))
+    return worlds
+
+
 def check(program, outcome, file):
+    assert len(replayed_worlds(file)) == 1
     findings = outcome["findings"]
     shown = json.dumps(findings) + "".join(each["text"] for each in outcome["tracebacks"] or outcome["logs"])
     assert not outcome["gaps"], (outcome["gaps"], shown)
@@ -55,4 +82,6 @@ def check(program, outcome, file):
         return
     first = findings[0]
     assert first["sites"][0]["line"] in marked_lines(file), shown
+    skipping = [rank for site in first["sites"] if site["label"].startswith("went on") for rank in site["ranks"]]
+    assert not set(skipping) & set(first["sites"][0]["ranks"]), shown
     assert program.says in " ".join([first["summary"], *first["notes"], first["help"]]), shown

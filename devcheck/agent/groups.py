@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
+import time
 from collections.abc import Callable
 from typing import Any
 from urllib.parse import parse_qs, urlparse
@@ -111,7 +112,7 @@ def _join(original: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> 
     collectives.install()
     lifecycle.record_versions()
     host, place = _meeting_place(given.get("store"), url)
-    journal.write("world", rank=rank, size=size, host=host, place=place)
+    journal.write("world", rank=rank, size=size, host=host, place=place, time=time.monotonic())
     _joined[:] = [Group("world", list(range(size)), backend, given.get("timeout"))]
     return _joined[0].record_creation("init_process_group")
 

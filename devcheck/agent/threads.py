@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from types import FrameType
@@ -74,4 +75,5 @@ def blocking(
 @contained
 def record_failure(tickets: Sequence[Ticket], error: Exception) -> None:
     if tickets:
-        journal.write("failed", tickets=list(tickets), message=f"{type(error).__name__}: {failures.message(error)}")
+        message = f"{type(error).__name__}: {failures.message(error)}"
+        journal.write("failed", tickets=list(tickets), message=message, time=time.monotonic())

@@ -112,7 +112,7 @@ def divergence_finding(job: Job, line: Line, position: int, sources: Sources) ->
     if start == position and not conflict:
         return _abandoned(job, sides, position, notes, sources)
     extra = extra or most_suspicious(sides, sources)
-    return skipped_finding(extra, [side for side in sides if side is not extra], notes, sources)
+    return skipped_finding(extra, [side for side in sides if side != extra], notes, sources)
 
 
 def _one_operation(sides: list[Side], extra: Side | None, sources: Sources) -> bool:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from . import wording
 from .divergence import Side, in_opposite_arms, most_suspicious, skipped_finding
 from .findings import Finding, finding
-from .lines import Call, Group
+from .lines import Call
 from .records import Signature, Spot, Stack
 from .source import Sources
 from .stalls import MOST_STACKS
@@ -60,8 +60,7 @@ def evidence_finding(sightings: dict[int, Sighting], sources: Sources) -> list[F
         return []
     folded = Sighting.folded(sightings)
     world = World(("", 0), "", len(sightings))
-    group = world.groups.setdefault(("world", ()), Group(world, "world", tuple(sightings), ""))
-    line = world.line(group, "collective", group.members)
+    line = world.line(world.whole, "collective", tuple(sightings))
     sides = [Side(ranks, call, line) for ranks, each in folded if each.still and (call := each.call)]
     operations = {side.call.signature.operation for side in sides}
     # Backward may be a long computation, and one collective on every rank may be a slow one.

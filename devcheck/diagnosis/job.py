@@ -111,9 +111,10 @@ class Job:
                 process.world.joined = True
             case r.GroupRecord() if process.world and process.rank is not None:
                 # Ranks that differ on the size of the world still meet in one.
-                members = tuple(range(process.world.size)) if record.name == "world" else record.members
-                fresh = Group(process.world, record.name, members, record.backend)
-                group = process.groups[record.id] = process.world.groups.setdefault((record.name, members), fresh)
+                group = (
+                    process.world.whole if record.name == "world" else process.world.group(record.name, record.members)
+                )
+                process.groups[record.id], group.backend = group, record.backend
                 if record.timeout:
                     group.timeouts[process.rank] = record.timeout
             case r.CreationRecord() if process.rank is not None:
@@ -128,7 +129,7 @@ class Job:
                     line.remove(rank, position)
             case r.FailedRecord():
                 operations = process.operations_of(record.tickets)
-                process.failed, process.has_raised = operations if blames_peer(record.message) else [], True
+                process.failed, process.raised_at = operations if blames_peer(record.message) else [], record.time
                 process.timed_out = "timed out" in record.message.lower() or "timeout" in record.message.lower()
                 for line in {operation.line for operation in operations}:
                     line.break_at(max(each.position for each in operations if each.line is line))
@@ -171,9 +172,8 @@ class Job:
         """One port serves one job after another: a rank belongs to the first that still has room for it."""
         place = (record.place, process.attempt)
         for world in self.worlds:
-            given_up = not world.joined and all(each.is_over or each.has_raised for each in world.ranks.values())
             has_room = record.rank not in world.ranks and (record.size == world.size or not world.joined)
-            if world.place == place and has_room and not (given_up and self._came_later(process, world)):
+            if world.place == place and has_room and not _given_up_before(world, process, record.time):
                 break
         else:
             world = World(place, record.host, record.size)
@@ -182,12 +182,7 @@ class Job:
             self._grown.add(process.world)
         world.ranks[record.rank], world.sizes[record.rank] = process, record.size
         process.world, process.rank, process.left = world, record.rank, None
-        process.failed, process.has_raised = [], False
-
-    @staticmethod
-    def _came_later(process: Process, world: World) -> bool:
-        ends = [(each.end or each.exit) for each in world.ranks.values() if each.node == process.node]
-        return process.world is not None or all(end is None or end.time < process.header.started for end in ends)
+        process.failed, process.raised_at = [], None
 
     def _define(self, process: Process, record: r.CallRecord) -> None:
         group, signature, rank = process.groups[record.group], record.signature, process.rank or 0
@@ -223,6 +218,20 @@ class Job:
 
     def _note_files(self, frames: r.Stack) -> None:
         self.files.update(frame.file for frame in frames)
+
+
+def _given_up_before(world: World, comer: Process, time: float) -> bool:
+    """Whether all who waited in this world had raised or ended when another came. Records are read in any order."""
+
+    def had_left(rank: Process) -> bool:
+        end = rank.end or rank.exit
+        if rank.world is not world or rank.node != comer.node:  # it is trying again, or has another clock
+            return rank.world is not world or rank.raised_at is not None or end is not None
+        if rank.raised_at is not None:
+            return rank.raised_at < time
+        return end is not None and (comer.world is not None or end.time < comer.header.started)
+
+    return not world.joined and all(map(had_left, world.ranks.values()))
 
 
 def loosely_matched(line: Line) -> bool:

@@ -37,7 +37,7 @@ class Group:
     world: World
     name: str
     members: tuple[int, ...]
-    backend: str
+    backend: str = ""
     trades: bool = False  # in an all-to-all, or in sends from a model's `forward`
     left: dict[int, Spot] = field(default_factory=dict)
     timeouts: dict[int, float] = field(default_factory=dict)

@@ -91,6 +91,9 @@ def _reason(tensor: Misplaced, sources: Sources) -> tuple[str, str]:
         )
     if tensor.why == "movable":
         return f"{holder} is a {kind} that nothing has moved", f"move it yourself, with `{tensor.holder}.to(device)`"
+    if tensor.why == "module" and tensor.in_replica and tensor.device != "cpu":
+        help = "reach it through `self` in an ordinary method: a stored method, lambda or hook keeps the original"
+        return f"{holder} is the original module, not DataParallel's copy for this GPU", help
     if tensor.why in ("module", "metric"):
         what = "metric" if tensor.why == "metric" else "module"
         return f"the {what} {holder} was not moved there", f"call `{tensor.holder}.to(device)` before it is used"

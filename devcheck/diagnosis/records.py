@@ -106,6 +106,7 @@ class WorldRecord(Record, tag="world"):
     size: int
     host: str
     place: str
+    time: float = 0
 
 
 class JoinedRecord(Record, tag="joined"):
@@ -147,6 +148,7 @@ class FailedRecord(Record, tag="failed"):
 
     tickets: list[Ticket]
     message: str
+    time: float = 0
 
 
 class LeaveRecord(Record, tag="leave"):

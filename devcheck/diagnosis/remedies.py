@@ -54,6 +54,8 @@ def for_missing(call: Call, guard: Block | None) -> str:
         return "call `init_process_group()` on every rank before any returns, and start `world_size` processes"
     if operation == "new_group":
         return "call `new_group()` on every rank of the job, members or not, with the same ranks and in the same order"
+    if wording.runs_whole_loop(spot) and spot.within.startswith("EarlyStopping"):
+        return "log the key that `EarlyStopping` monitors on every rank, with `sync_dist=True`"
     if wording.runs_whole_loop(spot):
         return "keep the ranks on the same path: the same number of batches, and the same decision to stop, save or log"
     calls = wording.called(spot) or f"`{operation}()`"

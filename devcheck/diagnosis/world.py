@@ -41,7 +41,7 @@ class Process:
     left: r.Spot | None = None  # where it last destroyed the default group
     unwound: r.Failure | None = None  # the last error that it issued an operation under
     failed: list[Operation] = field(default_factory=list)  # of its last wait that raised for want of a peer
-    has_raised: bool = False  # in a wait, for any reason
+    raised_at: float | None = None  # in a wait, for any reason
     timed_out: bool = False  # that wait did
     refused: Call | None = None  # its last call that the backend rejected
     gpus: dict[str, dict[str, r.GpuRecord]] = field(default_factory=dict)  # by event and UUID
@@ -114,9 +114,13 @@ class World:
     series: dict[tuple[Group, str], Series] = field(default_factory=dict)
     exempt: set[tuple[Group, int]] = field(default_factory=set)
 
-    @property
-    def whole(self) -> Group:
-        return next(iter(self.groups.values()))
+    def __post_init__(self) -> None:
+        self.whole = self.group("world", tuple(range(self.size)))
+
+    def group(self, name: str, members: tuple[int, ...]) -> Group:
+        if (name, members) not in self.groups:
+            self.groups[name, members] = Group(self, name, members)
+        return self.groups[name, members]
 
     @property
     def blind(self) -> bool:

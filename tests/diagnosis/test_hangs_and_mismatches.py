@@ -284,6 +284,19 @@ PROGRAMS = {
         MISSING,
         "`mean`",
     ),
+    "early-stopping-on-a-key-of-one-rank": lightning(
+        """
+        class Model(Base):
+            def on_train_epoch_end(self):
+                if self.trainer.is_global_zero:
+                    self.log("loss", 1.0, rank_zero_only=True)
+            def configure_callbacks(self):
+                return pl.callbacks.EarlyStopping("loss", strict=False, check_on_train_epoch_end=True)
+        fit(Model())
+        """,
+        MISSING,
+        "and rank 1 never does",
+    ),
     "lightning-uneven-batches": lightning("fit(Base(), 2 + rank)", MISSING, "rank 1 runs another training step"),
     "legal-shapes": Program(
         """

@@ -198,6 +198,18 @@ PROGRAMS = {
         "dist.all_reduce(torch.ones(1))\ndist.all_reduce(torch.ones(1).cuda())\ndist.all_gather_object([0] * size, 1)",
         backend="cpu:gloo,cuda:nccl",
     ),
+    "stored-method-keeps-the-original-module": alone(
+        """
+        class Model(nn.Linear):
+            def run(self, x):
+                return x @ self.weight  # <-
+        model = Model(2, 2).cuda()
+        model.forward = model.run
+        nn.DataParallel(model)(torch.ones(2, 2))
+        """,
+        "device-mismatch",
+        "`self` is the original module",
+    ),
     "one-process-uses-both-gpus": alone(
         """
         first, second = nn.Linear(2, 2).cuda(0), nn.Linear(2, 2).cuda(1)
