@@ -96,12 +96,9 @@ def _kernel(operator: Operator) -> Callable[..., Any]:
 
 @contained
 def _issue(operator: Operator, args: tuple) -> tuple[ThreadState, Call, Ticket] | None:
-    group = groups.find(_unbox(args[operator.group_at]))
-    if group is None:
-        return None
-    with torch._C.DisableTorchFunction():
-        tensors = operator.tensors(args)
-        if tensors and tensors[0].is_meta:  # a compiler is tracing
+    with process.issuing, torch._C.DisableTorchFunction():
+        group, tensors = groups.find(_unbox(args[operator.group_at])), operator.tensors(args)
+        if group is None or (tensors and tensors[0].is_meta):  # a compiler may be tracing
             return None
         state, frame = waits.acting_thread(), sys._getframe(2)  # the kernel's
         path = vocabulary.path_of(frame, state.backward)

@@ -34,6 +34,7 @@ class ProcessState:
     def _reset(self) -> None:
         self.threads: dict[int, ThreadState] = {}
         self.operations = 0
+        self.issuing = threading.RLock()  # numbering an operation and recording it are one step
         # Real NCCL only: waiting for an operation holds up a CUDA stream, and the thread goes on.
         self.queued: deque[Ticket] = deque(maxlen=MOST_QUEUED)
         self.queued_lanes: set[int] = set()
