@@ -4,7 +4,7 @@ import copy
 import itertools
 import numbers
 from collections.abc import Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 import torch
@@ -19,6 +19,14 @@ Device: TypeAlias = torch.device | str | int
 
 class PerSample(list):
     """A list with an entry for each sample, for where that cannot be told from its contents."""
+
+
+class _Split(NamedTuple):
+    devices: Sequence[Device]
+    sizes: list[int]
+    samples: int | None
+    dim: int
+    by_list: bool  # the length of a list gave `samples`, and no tensor did
 
 
 def move(batch: T, device: Device, non_blocking: bool = False) -> T:
@@ -36,9 +44,9 @@ def move(batch: T, device: Device, non_blocking: bool = False) -> T:
     return batch
 
 
-def shard_sizes(samples: int, devices: int) -> list[int]:
+def shard_sizes(samples: int, device_count: int) -> list[int]:
     """How many samples `scatter` gives each device that gets any: the weights for `aggregate`."""
-    used = max(1, min(samples, devices))
+    used = max(1, min(samples, device_count))
     return [samples // used + (at < samples % used) for at in range(used)]
 
 
@@ -46,12 +54,13 @@ def scatter(batch: T, devices: Sequence[Device], dim: int = 0) -> list[T]:
     """One shard for each device, or for each sample where there are fewer. What is not per sample goes to all."""
     if not devices:
         raise ValueError("scatter needs at least one device")
-    samples = batch_size(batch, dim)
+    samples, by_list = _count(batch, dim)
     sizes = [0] * len(devices) if samples is None else shard_sizes(samples, len(devices))
-    return _scatter(batch, devices[: len(sizes)], sizes, samples, dim, "batch")
+    return _scatter(batch, _Split(devices[: len(sizes)], sizes, samples, dim, by_list), "batch")
 
 
-def _scatter(node: Any, devices: Sequence[Device], sizes: list[int], samples: int | None, dim: int, path: str) -> list:
+def _scatter(node: Any, how: _Split, path: str) -> list:
+    devices, sizes, samples, dim, by_list = how
     length = _length(node, dim)
     if length is not None and length == samples:
         if isinstance(node, np.ndarray):
@@ -64,11 +73,11 @@ def _scatter(node: Any, devices: Sequence[Device], sizes: list[int], samples: in
     parts = trees.children(node)
     if parts is None:
         return [move(node, device) for device in devices]
-    if _is_per_sample(node, samples, dim):
+    if _is_per_sample(node, samples, dim, by_list):
         entries = iter(node)
         shards = [dict(enumerate(itertools.islice(entries, size))) for size in sizes]
         return [move(trees.rebuild(node, shard), device) for shard, device in zip(shards, devices, strict=True)]
-    split = {key: _scatter(part, devices, sizes, samples, dim, trees.below(path, key)) for key, part in parts.items()}
+    split = {key: _scatter(part, how, trees.below(path, key)) for key, part in parts.items()}
     return [trees.rebuild(node, {key: shards[at] for key, shards in split.items()}) for at in range(len(devices))]
 
 
@@ -80,7 +89,7 @@ def _lengths(node: Any, dim: int) -> set[int | None]:
     return {_length(leaf, dim) for leaf in trees.leaves(node) if isinstance(leaf, Tensor | np.ndarray)}
 
 
-def _is_per_sample(node: Any, samples: int | None, dim: int) -> bool:
+def _is_per_sample(node: Any, samples: int | None, dim: int, by_list: bool = False) -> bool:
     """`[images, labels]` is structure: each of its tensors holds the whole batch. A list of boxes or names is not."""
     if isinstance(node, PerSample):
         return True
@@ -88,19 +97,25 @@ def _is_per_sample(node: Any, samples: int | None, dim: int) -> bool:
     if not (isinstance(node, list) or names) or len(node) != samples:
         return False
     parts = [entry for entry in node if not (isinstance(entry, list) and len(entry) == samples)]
-    return not (_lengths(node, dim) and _lengths(parts, dim) <= {samples})
+    lengths = _lengths(parts, dim)
+    # Three images of three channels are three samples, where it took a list to tell the size of the batch.
+    return not (_lengths(node, dim) and lengths <= {samples}) or (by_list and bool(lengths))
 
 
 def batch_size(batch: Any, dim: int = 0) -> int | None:
-    """By the tensors outside lists; else by tensors in lists, if they agree; else by the first list."""
+    return _count(batch, dim)[0]
+
+
+def _count(batch: Any, dim: int) -> tuple[int | None, bool]:
+    """By the tensors outside lists; else by tensors in lists, if they agree; else, with True, by the first list."""
     if isinstance(batch, Tensor):
-        return _length(batch, dim)
+        return _length(batch, dim), False
     lengths: list[int] = []
     lists: list[list] = []
     pending = [batch]
     for node in pending:
         if isinstance(node, PerSample):
-            return len(node)
+            return len(node), False
         if isinstance(node, list):
             lists.append(node)
         elif (parts := trees.children(node)) is not None:
@@ -108,15 +123,15 @@ def batch_size(batch: Any, dim: int = 0) -> int | None:
         elif (length := _length(node, dim)) is not None:
             lengths.append(length)
     if lengths:
-        return next((length for length in lengths if length != 1), 1)
+        return next((length for length in lengths if length != 1), 1), False
     within = _lengths(lists, dim) - {None}
     if len(within) == 1:
-        return within.pop()
+        return within.pop(), False
     # The outermost list may be structure around ragged parts, as in `[images, targets]`.
     if isinstance(batch, list) and any(_length(entry, dim) is not None or isinstance(entry, list) for entry in batch):
         ragged_parts = any(isinstance(entry, list) and _lengths(entry, dim) for entry in batch)
-        return batch_size(tuple(batch), dim) if ragged_parts else len(batch)
-    return len(lists[0]) if lists else None
+        return _count(tuple(batch), dim) if ragged_parts else (len(batch), True)
+    return (len(lists[0]) if lists else None), True
 
 
 def gather(outputs: Sequence[T], device: Device, dim: int = 0, sizes: Sequence[int] | None = None) -> T:

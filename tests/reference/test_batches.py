@@ -123,6 +123,10 @@ def test_a_fast_tokenizers_encodings_follow_their_samples():
     [
         ([torch.ones(2, 3), torch.ones(2)], [torch.ones(1, 3), torch.ones(1)]),
         ([[torch.ones(3, 1), torch.ones(4, 1)], [{"id": 0}, {"id": 1}]], [[torch.ones(3, 1)], [{"id": 0}]]),
+        (
+            ([torch.ones(3, 8)] * 3, [{"boxes": torch.ones(count, 4)} for count in (1, 1, 2)]),
+            ([torch.ones(3, 8)] * 2, [{"boxes": torch.ones(1, 4)}] * 2),
+        ),
         (PerSample([torch.ones(2), torch.zeros(2)]), PerSample([torch.ones(2)])),
         ((torch.ones(2), (224, 224), ("a", "b"), 0.5), (torch.ones(1), (224, 224), ("a",), 0.5)),
         ((torch.ones(1, 5), torch.tensor(3), torch.ones(2)), (torch.ones(1, 5), torch.tensor(3), torch.ones(1))),
