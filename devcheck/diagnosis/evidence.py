@@ -15,6 +15,7 @@ from .world import World
 NO_PROOF = "this is evidence, not proof: it rests on stacks that did not move for a second"
 
 _LIBRARY = re.compile(r"/(site|dist)-packages/|/lib/python3\.\d+/|/devcheck/(agent|virtual)/|^<")
+_PLUMBING = re.compile(r"/(torch|strategies|utilities|utils)/")
 _COLLECTIVE = re.compile(
     r"(all_reduce|all_gather|reduce_scatter|all_to_all|broadcast|gather|scatter|reduce|barrier|monitored_barrier"
     r"|send|recv|init_process_group|new_group)(_\w+)?"
@@ -24,6 +25,7 @@ _COLLECTIVE = re.compile(
 class Sighting(NamedTuple):
     frames: Stack  # all of them, innermost first
     still: bool
+    peer: int | None = None  # of its send or receive
 
     @property
     def users(self) -> Stack:
@@ -43,7 +45,9 @@ class Sighting(NamedTuple):
         if named:
             syncs_metric = "_sync_dist" in functions
             entry = "compute" if syncs_metric else next(name for name in reversed(functions) if "wrap" not in name)
-            return Call(Signature(named[1]), Spot(self.users, entry, metric="a metric" * syncs_metric))
+            within = next((frame.function for frame in below if not _PLUMBING.search(frame.file)), "")
+            spot = Spot(self.users, entry, within, metric="a metric" * syncs_metric)
+            return Call(Signature(named[1], peer=self.peer), spot)
         purpose = {"_engine_run_backward": "ddp-backward", "_distributed_broadcast_coalesced": "ddp-buffers"}
         found = purpose.get(functions[0]) if functions and self.still else None
         return Call(Signature("all_reduce"), Spot(self.users, purpose=found)) if found else None
@@ -53,7 +57,7 @@ class Sighting(NamedTuple):
         return wording.fold(sightings, lambda sighting: sighting)
 
 
-def evidence_finding(sightings: dict[int, Sighting], sources: Sources) -> list[Finding]:
+def evidence_finding(sightings: dict[int, Sighting], sources: Sources, whole_job: bool) -> list[Finding]:
     if not any(each.still and each.call for each in sightings.values()) and not all(
         each.still for each in sightings.values()
     ):
@@ -64,7 +68,8 @@ def evidence_finding(sightings: dict[int, Sighting], sources: Sources) -> list[F
     sides = [Side(ranks, call, line) for ranks, each in folded if each.still and (call := each.call)]
     operations = {side.call.signature.operation for side in sides}
     # Backward may be a long computation, and one collective on every rank may be a slow one.
-    all_wait = len(sides) == len(folded) and any(not side.call.spot.purpose for side in sides)
+    all_wait = whole_job and len(sides) == len(folded) and any(not side.call.spot.purpose for side in sides)
+    all_wait = all_wait and not any(_may_be_whole_group(side, sources) for side in sides)
     if all_wait and operations & {"send", "recv"} and operations != {"send", "recv"}:
         return [_stacks("deadlock", "every rank waits, and no send meets its receive", folded, sources)]
     if (
@@ -73,15 +78,20 @@ def evidence_finding(sightings: dict[int, Sighting], sources: Sources) -> list[F
         and not operations & {"send", "recv"}
         or (all_wait and len(sides) > 1 and _apart(sides))
     ):
-        if in_opposite_arms(sides[0], sides[1], sources):
+        if in_opposite_arms(sides[0], sides[1], sources) or sides[0].frames == sides[1].frames:
             return [_stacks("collective-mismatch", "the ranks wait in different collectives", folded, sources)]
         extra = most_suspicious(sides, sources)
         return [skipped_finding(extra, [side for side in sides if side is not extra], [NO_PROOF], sources)]
-    waiting = [rank for side in sides for rank in side.ranks]
-    summary = f"{wording.do(waiting, 'wait')} in {wording.activity(sides[-1].call)}" if sides else "no rank moves"
-    others = set(sightings) - set(waiting)
-    summary += f", and {wording.do(others, 'are')} in no collective" if others else ""
+    summary = ", ".join(f"{wording.do(side.ranks, 'wait')} in {wording.activity(side.call)}" for side in sides[-2:])
+    summary = summary or "no rank moves"
+    others = set(sightings).difference(*(side.ranks for side in sides))
+    summary += f", and {wording.do(others, 'are')} in no collective" if others and sides else ""
     return [_stacks("stall", summary, folded, sources)]
+
+
+def _may_be_whole_group(side: Side, sources: Sources) -> bool:
+    """Several ranks on a line that names a group may be all of its members, in a collective that is only slow."""
+    return len(side.ranks) > 1 and any(re.search(r"group|pg\b", sources.line(frame)) for frame in side.frames[:1])
 
 
 def _apart(sides: list[Side]) -> bool:

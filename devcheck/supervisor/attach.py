@@ -11,6 +11,7 @@ from pathlib import Path
 
 import psutil
 
+from ..diagnosis import wording
 from ..diagnosis.evidence import Sighting, evidence_finding
 from ..diagnosis.occupancy import strays
 from ..diagnosis.records import Frame, Stack
@@ -18,6 +19,7 @@ from ..diagnosis.source import Sources
 from ..errors import DevcheckError
 from ..report.run import GpuTable, Holding, Outcome, RankText, Run
 from . import nvml, tree
+from .folder import package_versions
 from .journals import read_source
 
 SAMPLES, BETWEEN_SAMPLES_S = 3, 0.5
@@ -31,25 +33,26 @@ def examine(pid: int, run: Run) -> Outcome:
         if not ranks:
             _spy(given) if "python" in given.name() else given.environ()
             raise DevcheckError(f"PID {pid} is no rank of a torch.distributed job, and has none below it")
-        run.command, sources = ranks[0].cmdline(), Sources(ranks[0].cwd())
+        run.command, sources = _launcher(ranks).cmdline(), Sources(ranks[0].cwd())
         with ThreadPoolExecutor(8) as pool:
             samples = [list(pool.map(_spy, ranks))]
             for _ in range(SAMPLES - 1):
                 time.sleep(BETWEEN_SAMPLES_S)
                 samples.append(list(pool.map(_spy, ranks)))
         numbers, notices = _number(ranks, samples[0])
-        size = max(int(each.environ().get("LOCAL_WORLD_SIZE", "0") or 0) for each in ranks)
+        size, whole_job = _setting(ranks, "LOCAL_WORLD_SIZE"), _is_whole_job(ranks)
     except psutil.AccessDenied as error:
         raise DevcheckError(_no_permission(psutil.Process(error.pid or pid))) from None
     except psutil.Error as error:
         raise DevcheckError(
             f"there is no process with the PID {getattr(error, 'pid', pid)}: it may have ended"
         ) from None
-    stacks = {number: [_frames(sample[at]) for sample in samples] for at, number in enumerate(numbers)}
-    sightings = {rank: Sighting(taken[-1], all(each == taken[0] for each in taken)) for rank, taken in stacks.items()}
+    sightings = {number: _sighting([sample[at] for sample in samples]) for at, number in enumerate(numbers)}
     sources.texts.update({frame.file: read_source(frame.file) for each in sightings.values() for frame in each.users})
     if size > len(ranks):
         notices.append(f"this node should have {size} ranks, and only {len(ranks)} are alive")
+    elif not whole_job:
+        notices.append(f"devcheck sees only {wording.ranks(numbers)}, which may wait for ranks on another node")
     run.survey = survey = nvml.survey()
     rank_of = {process.pid: number for process, number in zip(ranks, numbers, strict=True)}
     for gpu in survey.gpus:
@@ -59,10 +62,11 @@ def examine(pid: int, run: Run) -> Outcome:
         Holding(rank_of[each.pid], gpu.number, each.used_bytes) for gpu in survey.gpus for each in gpu.processes
     ]
     return Outcome(
-        findings=[*evidence_finding(sightings, sources), *found],
+        findings=[*evidence_finding(sightings, sources, whole_job), *found],
         notices=[*notices, "this is evidence from stack samples, not proof; the job is still running"],
         gpus=GpuTable("real" if survey.gpus else "none", holdings, survey.unknowns + unknowns),
         ranks=len(ranks),
+        versions=_versions(sightings[numbers[0]].frames),
         tracebacks=[RankText(who, each.text) for who, each in Sighting.folded(sightings)],
     )
 
@@ -103,6 +107,24 @@ def _find_ranks(given: psutil.Process) -> list[psutil.Process]:
     return sorted(ranks, key=lambda each: each.pid)
 
 
+def _launcher(ranks: list[psutil.Process]) -> psutil.Process:
+    """Under Lightning that is the first rank itself."""
+    parent = ranks[0].parent()
+    return parent if parent and tree.runs_python(parent) and parent in ranks[-1].parents() else ranks[0]
+
+
+def _setting(ranks: list[psutil.Process], name: str) -> int:
+    values = (each.environ().get(name, "") for each in ranks)
+    return max((int(value) for value in values if value.isdecimal()), default=0)
+
+
+def _is_whole_job(ranks: list[psutil.Process]) -> bool:
+    """Where no launcher has told its size, a connection to another address may be to a rank."""
+    if size := _setting(ranks, "WORLD_SIZE") or _setting(ranks, "SLURM_NTASKS"):
+        return size == len(ranks)
+    return all(link.raddr.ip == link.laddr.ip for each in ranks for link in each.net_connections("tcp") if link.raddr)
+
+
 def _spy(process: psutil.Process) -> list[dict]:
     """The main thread's frames, innermost first. Reading without pausing leaves the job as it is."""
     program = Path(sysconfig.get_path("scripts"), "py-spy")
@@ -119,8 +141,18 @@ def _spy(process: psutil.Process) -> list[dict]:
     raise DevcheckError(f"py-spy cannot read PID {process.pid}: {done.stderr.strip().partition(chr(10))[0]}")
 
 
-def _frames(spied: list[dict]) -> Stack:
-    return tuple(Frame(frame["filename"], frame["line"], frame["name"]) for frame in spied)
+def _sighting(taken: list[list[dict]]) -> Sighting:
+    stacks = [tuple(Frame(frame["filename"], frame["line"], frame["name"]) for frame in each) for each in taken]
+    in_c10d = [frame for frame in taken[-1] if frame["filename"].endswith("distributed_c10d.py")]
+    given = {each["name"]: str(each["repr"]) for frame in in_c10d for each in frame["locals"] or []}
+    is_message = any(frame["name"] in ("send", "recv") for frame in in_c10d)
+    peer = next((int(given[name]) for name in ("src", "dst") if is_message and given.get(name, "").isdecimal()), None)
+    return Sighting(stacks[-1], len(set(stacks)) == 1, peer)
+
+
+def _versions(frames: Stack) -> dict[str, str]:
+    """Of the job's environment, which need not be devcheck's."""
+    return package_versions([frame.file.rpartition("/torch/")[0] for frame in frames if "/torch/" in frame.file][:1])
 
 
 def _number(ranks: list[psutil.Process], stacks: list[list[dict]]) -> tuple[list[int], list[str]]:

@@ -10,7 +10,7 @@ import stat
 import sys
 import tempfile
 from datetime import datetime, timezone
-from importlib.metadata import PackageNotFoundError, version
+from importlib.metadata import distributions, version
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -61,12 +61,13 @@ def redacted(run: Run) -> Run:
     return Redactor(homes, users, hosts, secrets_in(os.environ, run.command)).run(run)
 
 
+def package_versions(folders: list[str]) -> dict[str, str]:
+    names = ("torch", "lightning", "pytorch-lightning", "torchmetrics", "transformers", "accelerate")
+    return {name: each.version for name in names for each in distributions(name=name, path=folders[::-1])}
+
+
 def installed_versions() -> dict[str, str]:
-    found = {"python": platform.python_version()}
-    for name in ("torch", "lightning", "pytorch-lightning", "torchmetrics", "transformers", "accelerate"):
-        with contextlib.suppress(PackageNotFoundError):
-            found[name] = version(name)
-    return found
+    return {"python": platform.python_version(), **package_versions(sys.path)}
 
 
 def save(folder: Path, run: Run) -> None:

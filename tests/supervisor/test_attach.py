@@ -1,5 +1,6 @@
 import contextlib
 import os
+import signal
 import subprocess
 from pathlib import Path
 
@@ -46,7 +47,7 @@ def test_a_hang_is_read_from_the_launchers_pid_or_a_ranks_and_the_job_is_left_ru
             done = devcheck("attach", pid, "--json", "result.json")
             done.assert_blames("missing-collective")
             assert "rank 1 calls `all_reduce()`, and ranks 0, 2 never do" in done.stderr and "not proof" in done.stderr
-    assert "ranks 0, 2" in devcheck("report").stdout
+    assert "ranks 0, 2" in devcheck("report").stdout and "torch" in done.document["versions"]
 
 
 @may_trace
@@ -55,6 +56,24 @@ def test_a_rank_that_is_only_slow_is_no_error():
         done = devcheck("attach", top, "--json", "result.json")
     done.assert_blames("stall")
     assert done.findings[0]["severity"] == "note"
+
+
+@may_trace
+def test_ranks_that_wait_for_one_that_cannot_be_seen_are_no_error():
+    script("""
+        dist.init_process_group("gloo", f"file://{os.getcwd()}/store", world_size=3, rank=int(os.environ["RANK"]))
+        dist.barrier()
+        os.write(1, b"ready\\n")
+        [lambda: dist.recv(torch.ones(1), 2), dist.barrier, sys.stdin.read][dist.get_rank()]()
+    """)
+    nodes = ["RANK=0 python train.py & RANK=1 python train.py; wait", "RANK=2 python train.py; wait"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "env": {**os.environ, "WORLD_SIZE": "3"}}
+    near, far = (subprocess.Popen(["sh", "-c", node], start_new_session=True, **pipes) for node in nodes)
+    with near, far:
+        near.stdout.readline(), near.stdout.readline()
+        done = devcheck("attach", near.pid, "--json", "result.json")
+        os.killpg(near.pid, signal.SIGKILL), os.killpg(far.pid, signal.SIGKILL)
+    assert done.codes == ["stall"] and "sees only ranks 0-1" in done.stderr and "`recv()` from rank 2" in done.stderr
 
 
 def test_a_pid_that_is_no_job_gets_one_line():
