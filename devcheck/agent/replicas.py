@@ -82,6 +82,7 @@ class AveragedByHand(Replica):
 
 
 known: list[Replica] = []
+_loaded: list[Any] = []  # a DataLoader's latest batch, if a sampled forward is next
 os.register_at_fork(after_in_child=known.clear)
 
 
@@ -90,9 +91,19 @@ def install() -> None:
     wrap(ddp, "__init__", _constructed)
     before(ddp, "_pre_forward", _ddp_forward)
     before(ddp, "register_comm_hook", _hooked)
+    wrap(torch.utils.data.dataloader._BaseDataLoaderIter, "__next__", _next_batch)
     after_import("torch.distributed.algorithms.model_averaging.averagers", _watch_averagers)
     after_import("torch.distributed.fsdp", _watch_fsdp1)
     after_import("torch.distributed.fsdp._fully_shard._fsdp_state", _watch_fsdp2)
+
+
+def _next_batch(original: Callable[[Any], Any], iterator: Any) -> Any:
+    """Ranks may give the model the same input, and differ in the targets that only the loss sees."""
+    _loaded.clear()
+    batch = original(iterator)
+    if any(is_sampled(replica.forwards) for replica in known):
+        _loaded[:] = [batch]
+    return batch
 
 
 def _watch_averagers(module: Any) -> None:
@@ -199,6 +210,6 @@ def _forward(replica: Replica, model: Any, inputs: Any) -> None:
     replica.forwards += 1
     if model.training and is_sampled(count):
         with torch._C.DisableTorchFunction(), torch.no_grad():
-            digest = digests.of_batch(inputs)
+            digest, loaded = digests.of_batch(inputs), digests.of_batch(_loaded)
         if digest is not None:
-            replica.write("batch", "batches", count, digest=digest)
+            replica.write("batch", "batches", count, digest=digest, loaded=loaded)

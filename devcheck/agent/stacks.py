@@ -87,5 +87,6 @@ def function_name(frame: FrameType) -> str:
     code = frame.f_code
     if code.co_argcount and code.co_varnames[0] == "self" and "self" in frame.f_locals:
         kind = type(frame.f_locals["self"]).__name__
-        return kind if code.co_name in ("__init__", "__call__", "_wrapped_call_impl") else f"{kind}.{code.co_name}"
+        method = "forward" if code.co_name == "_wrapped_call_impl" else code.co_name
+        return kind if method in ("__init__", "__call__") else f"{kind}.{method}"
     return code.co_name

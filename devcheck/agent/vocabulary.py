@@ -29,6 +29,7 @@ PURPOSES = {
     ("transformers.trainer", "save_model"): "save",
 }
 _PLUMBING = ("torch.", "contextlib", "functools", "typing_extensions", "lightning_utilities", "_devcheck", "runpy")
+_BETWEEN_STEPS = "_maybe_log_save_evaluate"  # of the Transformers Trainer
 _WRAPPERS = ("wrapper", "wrapped", "wrapped_fn", "wrapped_func", "inner", "decorate_context", "decorator", "_fn")
 
 _log_sites: dict[str, tuple[Frame, ...]] = {}
@@ -123,8 +124,8 @@ def _purpose(below: list[FrameType]) -> str:
     if below and below[0].f_code.co_name == "_pre_forward":
         return "ddp-forward"
     steps = [("training_epoch_loop", "advance"), ("trainer", "training_step"), ("trainer", "_run_epoch")]
-    in_step = any((module_of(frame).rpartition(".")[2], frame.f_code.co_name) in steps for frame in below)
-    return "step" if in_step else ""
+    running = {(module_of(frame).rpartition(".")[2], frame.f_code.co_name) for frame in below}
+    return "step" if running.intersection(steps) and ("trainer", _BETWEEN_STEPS) not in running else ""
 
 
 def _within(below: list[FrameType]) -> str:
@@ -132,6 +133,8 @@ def _within(below: list[FrameType]) -> str:
     for inner, frame in zip(below, below[1:]):
         if frame.f_code.co_name in ("_call_callback_hooks", "_call_lightning_module_hook", "call_event"):
             return stacks.function_name(inner)
+        if frame.f_code.co_name in ("evaluate", _BETWEEN_STEPS) and module_of(frame) == "transformers.trainer":
+            return stacks.function_name(frame)
     for frame in below:
         module = module_of(frame)
         is_plumbing = module.startswith(_PLUMBING) or any(part in module for part in (".strategies.", ".util"))

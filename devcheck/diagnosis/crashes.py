@@ -17,6 +17,16 @@ _SIGNAL_HELP = {
     signal.SIGKILL: "most often this is the out-of-memory killer: see `dmesg`, and the job's memory limit",
     signal.SIGSEGV: "native code crashed under this line: look at the extension or the arguments that it calls",
 }
+# Errors of data-parallel training whose remedy is not in their first line, by a phrase of their traceback.
+_REMEDIES = {
+    "parameters that were not used in producing": (
+        "use every parameter in every step's loss, freeze those that are not, or set `find_unused_parameters=True`"
+    ),
+    "Expected to mark a variable ready only once": (
+        "run one `backward()` for each forward, and checkpoint activations with `use_reentrant=False`"
+    ),
+    "Caught StopIteration in replica": "a DataParallel replica has no `parameters()`: take the device from an input",
+}
 
 
 class Death(NamedTuple):
@@ -68,6 +78,7 @@ def crash_finding(deaths: list[Death], waiters: list[int], sources: Sources) -> 
         help = "fix this error first: what the other ranks print after it is fallout"
         if not waiters:
             help = "fix this error; its whole traceback is in the report"
+        help = next((remedy for phrase, remedy in _REMEDIES.items() if phrase in first.failure.traceback), help)
         if lacks_gpu(first.failure):
             help = "this needs more GPUs than it found: run it on the CPU with `devcheck watch --virtual-gpus N -- …`"
         notes = [f"it follows {cause.splitlines()[0]}" for cause in first.failure.causes[-1:]]

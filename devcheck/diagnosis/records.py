@@ -201,7 +201,8 @@ class Sample(Record):
 
 
 class BatchRecord(Sample, tag="batch"):
-    digest: int
+    digest: int  # of the model's inputs,
+    loaded: int | None = None  # and of what a DataLoader gave last
 
 
 class WeightsRecord(Sample, tag="weights"):

@@ -46,6 +46,8 @@ def for_missing(call: Call, guard: Block | None) -> str:
         return f"call {wording.called(spot)} on every rank: it syncs them, and only rank 0 writes the file"
     if spot.purpose == "ddp-backward" and guard and guard.kind == "if" and guard.arm != "after":
         return "call `backward()` on every rank in every step: to skip a batch, multiply its loss by zero"
+    if spot.purpose in ("ddp-backward", "ddp-forward") and guard and guard.arm == "after":
+        return "skip a step or stop on every rank or on none: share the decision with an `all_reduce` first"
     if spot.purpose in _MISSING:
         return _MISSING[spot.purpose]
     if operation in ("send", "recv"):

@@ -81,10 +81,10 @@ class Batches(Series):
         self.varied.update(
             rank for rank in row.keys() & self.first.keys() if row[rank].digest != self.first[rank].digest
         )
-        split: dict[tuple[int, int], list[int]] = {}
+        split: dict[tuple, list[int]] = {}
         for at, ranks in enumerate([list(row)] if self.twins is None else self.twins):
             for rank in row.keys() & set(ranks):
-                split.setdefault((at, row[rank].digest), []).append(rank)
+                split.setdefault((at, row[rank].digest, row[rank].loaded), []).append(rank)
         self.twins = [sorted(ranks) for ranks in split.values() if len(ranks) > 1]
 
 

@@ -135,6 +135,6 @@ def _duplicate_data(world: World, sources: Sources, final: bool) -> list[Finding
     summary = f"{wording.ranks(twins)} train on the same batches"
     if others:
         summary += f", and so do {wording.ranks(others[0])}" + ", among others" * (len(others) > 1)
-    help = "give each rank its own share: pass the DataLoader a `DistributedSampler`, or shard or seed the data by rank"
+    help = "give each rank its own share: use a `DistributedSampler`, or shard or seed an iterable dataset by rank"
     notes = ["their inputs were identical at every step that was sampled, so the extra ranks add nothing"]
     return [finding("duplicate-data", summary, help, [sources.site(list(twins), alike[twins])], notes)]

@@ -174,6 +174,8 @@ def _check_arguments(operator: Operator, args: tuple, tensors: list[Any]) -> Non
         raise ValueError(f"Cannot use ReduceOp.{reduction} with NCCL")
     if reduction == "PREMUL_SUM":
         limits.refuse("ReduceOp.PREMUL_SUM")
+    if reduction == "AVG" and not tensors[0].is_floating_point() and operator.schema_name != "allreduce_":
+        limits.refuse(f"`{operator.name}` with the mean of {tensors[0].dtype}")
     if operator.name in ("send", "recv") and args[2] == dist.ProcessGroup.unbox(args[1]).rank():
         limits.refuse("a message from a rank to itself")
     if "float8" in str(tensors[0].dtype) and operator.schema_name not in ("_allgather_base_", "send", "recv_"):

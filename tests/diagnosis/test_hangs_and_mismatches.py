@@ -159,6 +159,29 @@ PROGRAMS = {
         MISSING,
         "DDP's gradient all-reduce in backward",
     ),
+    "ddp-skipped-backward": Program(
+        """
+        model = DDP(nn.Linear(1, 1))
+        for step in range(3):
+            loss = model(torch.ones(1))
+            if (rank, step) == (1, 2):
+                continue
+            loss.backward()  # <-
+        """,
+        MISSING,
+        "on every rank or on none",
+    ),
+    "ddp-unused-parameter": Program(
+        """
+        net = nn.Linear(1, 1)
+        net.spare = nn.Linear(1, 1)
+        model = DDP(net)
+        for step in range(2):
+            model(torch.ones(1)).backward()  # <-
+        """,
+        "rank-crash",
+        "find_unused_parameters=True",
+    ),
     "ddp-hook-extra-step": Program(
         """
         from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
@@ -378,8 +401,9 @@ PROGRAMS = {
     "collectives-from-two-threads": Program(
         """
         def reduce_often(group, count):
-            for _ in range(200):
-                dist.all_reduce(torch.ones(count), group=group)
+            for more in range(200):  # each call is new to the agent, which must number them apart
+                dist.all_reduce(torch.ones(count + more), group=group)
+        sys.setswitchinterval(1e-6)
         helper = threading.Thread(target=reduce_often, args=(dist.new_group(), 3))
         helper.start()
         reduce_often(None, 5)

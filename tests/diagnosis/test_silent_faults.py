@@ -51,8 +51,9 @@ def ddp(body, *expected, **options):
     return Program(SETUP + textwrap.dedent(body), *expected, **options)
 
 
-def lightning(body, *expected):
-    return Program(LIGHTNING + body, *expected, backend=None)
+def lightning(body, *expected, gpus=False):
+    prelude = LIGHTNING.replace('"cpu"', '"gpu"') if gpus else LIGHTNING
+    return Program(prelude + body, *expected, backend=None, gpus=gpus)
 
 
 PROGRAMS = {
@@ -237,7 +238,17 @@ PROGRAMS = {
     "lightning-plateau": lightning("fit(False)", UNSYNCED, "`loss` drives the learning-rate schedule"),
     "lightning-without-sampler": lightning("fit(True, use_distributed_sampler=False)", DUPLICATE),
     "lightning-synced": lightning("fit(True, EarlyStopping('loss'), ModelCheckpoint(monitor='loss'))"),
+    "lightning-unsynced-on-gpus": lightning("fit(False, EarlyStopping('loss'))", UNSYNCED, gpus=True),
+    "lightning-synced-on-gpus": lightning("fit(True, EarlyStopping('loss'))", gpus=True),
     "keeping-every-checkpoint": lightning("fit(False, ModelCheckpoint(monitor='loss', save_top_k=-1))"),
+    "same-inputs-and-sharded-targets": ddp(
+        """
+        model, targets = DDP(net), torch.arange(12.0)
+        torch.manual_seed(0)
+        for target in torch.utils.data.DataLoader(targets, sampler=torch.utils.data.DistributedSampler(targets)):
+            (model(torch.randn(4)) - target).square().backward()
+        """
+    ),
     "constant-inputs": ddp("train(DDP(net), sgd(), batch=lambda step: torch.ones(3, 4))"),
     "join": ddp("model = DDP(net)\nwith model.join():\n    train(model, sgd(), 3 + 3 * rank)\ntrain(model, sgd())"),
     "accumulating-under-no-sync": ddp(

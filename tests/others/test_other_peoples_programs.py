@@ -33,6 +33,22 @@ def test_accelerates_own_test_script_passes():
     assert "Training integration test" in done.stdout
 
 
+def test_the_rank_that_stops_a_transformers_trainer_is_not_the_one_that_goes_on():
+    script("""
+        import transformers as t
+        class Stop(t.TrainerCallback):
+            def on_step_end(self, args, state, control, **_):
+                control.should_training_stop |= state.is_world_process_zero and state.global_step == 2
+        data = [{"input_ids": torch.tensor([at]), "labels": at % 2} for at in range(16)]
+        sizes = {"hidden_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 4}
+        options = t.TrainingArguments("out", per_device_train_batch_size=2, eval_strategy="epoch")
+        model = t.BertForSequenceClassification(t.BertConfig(**sizes))
+        t.Trainer(model, options, train_dataset=data, eval_dataset=data, callbacks=[Stop()]).train()
+    """)
+    done = watch(*torchrun(), "train.py", options=VIRTUAL)
+    assert done.findings[0]["summary"] == "rank 1 runs another training step, and rank 0 never does"
+
+
 def test_lightnings_demos_train_to_the_same_weights_as_without_devcheck():
     script("""
         import lightning as L
