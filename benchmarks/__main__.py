@@ -5,7 +5,7 @@ import os
 import sys
 import tempfile
 
-NAMES = ["verdict", "cost", "virtual", "scenarios", "reference", "width", "length"]
+NAMES = ["verdict", "nodes", "cost", "virtual", "scenarios", "reference", "width", "length"]
 sys.path[0] = os.path.abspath(sys.path[0])
 
 print("| figure | devcheck | beside |\n|---|---|---|")
