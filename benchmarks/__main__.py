@@ -1,12 +1,16 @@
 """`python benchmarks [NAME…]` prints the figures of docs/benchmarks.md: medians, with the range in brackets."""
 
+import compileall
 import importlib
 import os
 import sys
 import tempfile
 
+import devcheck
+
 NAMES = ["verdict", "nodes", "cost", "virtual", "scenarios", "reference", "width", "length"]
 sys.path[0] = os.path.abspath(sys.path[0])
+compileall.compile_dir(devcheck.__path__[0], quiet=1)  # as pip does, except for an editable install
 
 print("| figure | devcheck | beside |\n|---|---|---|")
 for name in sys.argv[1:] or NAMES:

@@ -24,7 +24,7 @@ def added(samples: dict[str, list[float]], name: str, base: str = "plain") -> li
 def collectives() -> None:
     """With two ranks the scheduler's noise is larger than the cost, which a group of one shows alone."""
     times = interleaved(
-        3,
+        5,
         pair=lambda: collective([], 2, 500),
         detail=lambda: collective([], 2, 300, TORCH_DISTRIBUTED_DEBUG="DETAIL"),
         plain=lambda: collective([], 1, 10_000),
@@ -56,7 +56,7 @@ def watchdogs_share() -> float:
 
 def main() -> None:
     collectives()
-    steps = interleaved(3, plain=lambda: step([]), watched=lambda: step(WATCH))
+    steps = interleaved(9, plain=lambda: step([]), watched=lambda: step(WATCH))
     show(
         "DDP step of a small transformer, watched",
         spread(steps["watched"], " ms", 1e3),

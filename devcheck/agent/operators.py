@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from itertools import compress
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -31,6 +33,7 @@ NAMES = {
     "recv_any_source_": "recv",
 }
 SETTINGS = ("root_rank", "dst", "src", "tag", "async_op", "timeout", "input_split_sizes", "output_split_sizes")
+_LAYOUT = attrgetter("shape", "dtype")
 
 
 def flat(value: Any) -> list[torch.Tensor]:
@@ -48,7 +51,7 @@ class Operator:
         self.defaults = [argument.default_value for argument in arguments]
         self.group_at = self.names.index("process_group")
         self.reduction_at = self.names.index("reduce_op") if "reduce_op" in self.names else None
-        self.settings_at = [at for at, name in enumerate(self.names) if name in SETTINGS]
+        self._is_setting = [name in SETTINGS for name in self.names]
 
     def tensors(self, args: tuple) -> list[torch.Tensor]:
         """The results first, then the inputs."""
@@ -59,10 +62,10 @@ class Operator:
 
     def fingerprint(self, args: tuple, tensors: list[torch.Tensor]) -> tuple:
         """Equal for calls with an equal `signature`, and much quicker."""
-        settings = [args[at] for at in self.settings_at if at < len(args)]
+        settings = compress(args, self._is_setting)
         return (
             self.schema_name,
-            *[(tensor.shape, tensor.dtype) for tensor in tensors],
+            *map(_LAYOUT, tensors),
             *(map(str, settings) if self.name == "all_to_all" else settings),  # its sizes are lists
             self.reduction_at and args[self.reduction_at]._get_method("op")(),  # `.op` is a slow lookup
         )

@@ -51,12 +51,12 @@ def require_writable(file: Path | None, option: str = "--json") -> None:
 
 def publish(json_file: Path | None, run: "Run") -> None:
     """Write `--json`, and tell GitHub Actions when running under it."""
-    from ..report import github, json_report, markdown
-    from ..supervisor.folder import redacted
-
     under_actions = os.environ.get("GITHUB_ACTIONS") == "true" and run.kind != "probe"
     if not json_file and not under_actions:
         return
+    from ..report import github, json_report, markdown
+    from ..supervisor.folder import redacted
+
     run = redacted(run)
     if json_file:
         json_file.write_text(json_report.render(run), "utf-8")
