@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from . import threads
+
 # The operators that carry data or synchronise, by the name that users know them under.
 NAMES = {
     "allreduce_": "all_reduce",
@@ -58,7 +60,18 @@ class Operator:
         return flat(args[0]) if self.group_at == 1 else flat(args[0]) + flat(args[1])
 
     def reduction(self, args: tuple) -> str:
-        return torch.distributed.ReduceOp.RedOpType(args[self.reduction_at].op()).name if self.reduction_at else ""
+        """Empty if there is none, or if torch does not tell."""
+        number = self._reduction_number(args)
+        return "" if number is None else torch.distributed.ReduceOp.RedOpType(number).name
+
+    def _reduction_number(self, args: tuple) -> int | None:
+        if not self.reduction_at:
+            return None
+        given = getattr(threads.current().options, "reduceOp", None)
+        if given is not None:
+            return hash(given)
+        boxed = args[self.reduction_at]  # from C++: slow to read, and opaque in older releases
+        return boxed._get_method("op")() if boxed._has_method("op") else None
 
     def fingerprint(self, args: tuple, tensors: list[torch.Tensor]) -> tuple:
         """Equal for calls with an equal `signature`, and much quicker."""
@@ -67,7 +80,7 @@ class Operator:
             self.schema_name,
             *map(_LAYOUT, tensors),
             *(map(str, settings) if self.name == "all_to_all" else settings),  # its sizes are lists
-            self.reduction_at and args[self.reduction_at]._get_method("op")(),  # `.op` is a slow lookup
+            self._reduction_number(args),
         )
 
     def signature(self, args: tuple, members: list[int]) -> dict[str, Any]:

@@ -22,6 +22,7 @@ class ThreadState:
         self.waiting: Sequence[Ticket] = ()  # it cannot go on before all of these complete
         self.timeout: float | None = None  # of this wait alone
         self.issued: list[Ticket] | None = None  # collects the operations of the call under way
+        self.options: Any = None  # the last argument of that call
         self.backward: FrameType | None = None  # the caller of the running `backward()`
         self.reducing: list[Ticket] = []  # DDP's all-reduces in that `backward()`
 

@@ -149,15 +149,16 @@ def _issuing(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def issue(*args: Any, **kwargs: Any) -> Any:
         state = acting_thread()
-        outer = state.issued
+        outer = state.issued, state.options
         tickets = state.issued = []
+        state.options = args[-1]
         try:
             work = original(*args, **kwargs)
         except BaseException as error:
             hide_own_frames(error)
             raise
         finally:
-            state.issued = outer
+            state.issued, state.options = outer
         _handles.put(work, tickets)
         return work
 

@@ -39,13 +39,14 @@ def conflict(row: Mapping[int, Call], members: tuple[int, ...], backend: str) ->
     uneven = any(each.gives or each.takes for each in signatures.values())
     unequal_bytes = sizes if uneven else _differing(signatures, lambda each: str(each.count * each.item_bytes))
     dtypes = _differing(signatures, lambda each: each.dtype)
+    told = {rank: each for rank, each in signatures.items() if each.reduction}
     for aspect, values in (
         ("subject", _subject_conflict(row)),
         ("root", roots),
         ("dtype", dtypes),
         ("size", sizes),
         ("shape", _shape_conflict(signatures)),
-        ("reduction", _differing(signatures, lambda each: each.reduction)),
+        ("reduction", _differing(told, lambda each: each.reduction)),
     ):
         if values:
             return Conflict(aspect, bool(roots or unequal_bytes), values)

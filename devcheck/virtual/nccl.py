@@ -81,7 +81,7 @@ def _connect(group: Any, index: int) -> None:
     if (id(group), index) in _claimed:
         return
     identity = machine.uuid_of(machine.use(index, "an NCCL group").number)
-    owner = int(group.get_group_store().compare_set(f"devcheck/{identity}", "", str(group.rank())))
+    owner = int(c10d._get_process_group_store(group).compare_set(f"devcheck/{identity}", "", str(group.rank())))
     if owner != group.rank():
         raise dist.DistBackendError(
             "NCCL error: ncclInvalidUsage: This usually reflects invalid usage of NCCL library.\nLast error:\n"
@@ -215,7 +215,7 @@ def install() -> None:
     c10d._NCCL_AVAILABLE = True
     c10d.ProcessGroupNCCL = dist.ProcessGroupNCCL = ProcessGroupNCCL
     c10d.default_pg_nccl_timeout = c10d.default_pg_nccl_timeout or dist.default_pg_timeout / 3
-    c10d._get_split_source = lambda group: None
+    c10d._get_split_source = c10d._shutdown_backend = lambda group: None
     wrap(c10d, "_new_process_group_helper", _new_group)
     wrap(c10d, "destroy_process_group", _destroy)
     dist.destroy_process_group = c10d.destroy_process_group
