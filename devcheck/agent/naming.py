@@ -62,7 +62,8 @@ def members(holder: Any) -> Iterator[tuple[str, Any]]:
     elif is_module(holder) or kind.__module__.partition(".")[0] not in _OPAQUE:
         fields = dict(_fields(holder))
         for registry in ("_modules", "_parameters", "_buffers"):
-            fields.update(fields.pop(registry, None) or {})
+            if issubclass(type(fields.get(registry)), dict):
+                fields.update(fields.pop(registry))
         items = ((f".{name}", value) for name, value in fields.items())
     else:
         items = ()

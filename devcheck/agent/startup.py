@@ -31,8 +31,11 @@ def _watch_groups(c10d: Any) -> None:
 
 
 def _watch_torch(torch: Any) -> None:
+    import ctypes
+
     from . import failures, gpus, vocabulary
 
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(_marker))  # torch stays mapped after Python has freed its modules
     if os.environ.get("DEVCHECK_VIRTUAL_GPUS"):
         from ..virtual import startup
 

@@ -18,7 +18,7 @@ _TOO_FEW_GPUS = re.compile(
 # On virtual GPUs these mean that a call has reached code which needs the real thing.
 _BEYOND_EMULATION = re.compile(
     _NO_CUDA + r"|must be a CUDA tensor|is_cuda\(\) to be true|CUDA_HOME|pin_memory=True requires|active drivers"
-    r"|does not (implement|support) \w*[cC]oalesc|NVML|No backend for the parent process group"
+    r"|does not (implement|support) \w*[cC]oalesc|NVML|No backend for the parent process group|AVG with Gloo"
     r"|No module named '(triton|flash_attn|apex|xformers|bitsandbytes|cupy|pycuda|transformer_engine|\w+_cuda)\b"
 )
 

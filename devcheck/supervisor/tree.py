@@ -61,10 +61,12 @@ class Tree:
         for process in self.processes():
             if process not in self._observed:
                 with contextlib.suppress(OSError):
-                    maps = Path(f"/proc/{process.pid}/maps").read_bytes()
+                    listing = Path(f"/proc/{process.pid}/maps")
+                    maps = listing.read_bytes()
                     if b"libtorch_python" in maps and b"/agent/startup.py" in maps:
                         self._observed.add(process)
-                    elif b"libtorch_python" in maps:
+                    # The list of a process that exits breaks off at any line, and is empty from then on.
+                    elif b"libtorch_python" in maps and b"libtorch_python" in listing.read_bytes():
                         found.append(process)
         return found
 

@@ -19,10 +19,10 @@ def serve(operator: Operator, args: tuple, run: Callable[..., Any]) -> Any:
         return _all_to_all(*args[:3])
     if name == "allgather_" and len({each.shape for each in tensors}) > 1:
         return _all_gather_padded(args, run)
-    if name in ("reduce_scatter_", "_reduce_scatter_base_"):
+    if name in ("reduce_scatter_", "_reduce_scatter_base_") and operator.reduction(args):
         return _reduce_scatter_whole(args, operator.reduction(args))
-    if name == "allreduce_" and not (tensors[0].is_floating_point() or tensors[0].is_complex()):
-        return _all_reduce_integers(args, operator.reduction(args), run)
+    if name == "allreduce_" and not tensors[0].is_sparse:
+        return _all_reduce(args, operator.reduction(args), run)
     if name == "_allgather_base_":
         return args[0], run(*map(_as_flat_bytes, args[:2]), *args[2:])[1]
     return run(*args)
@@ -58,6 +58,8 @@ def _reduce_scatter_whole(args: tuple, reduction: str) -> Any:
     if sum(sizes) != whole.numel():
         raise ValueError("input tensor must be the same size as output size times world size")
     own = whole.split(sizes)[gloo.rank()]
+    if reduction == "AVG":
+        return args[0], _filled_after(gloo.allreduce(whole), results, lambda: [_mean(own, gloo.size())])
     return args[0], _filled_after(gloo.allreduce(whole, getattr(dist.ReduceOp, reduction)), results, lambda: [own])
 
 
@@ -69,15 +71,19 @@ def _all_to_all(results: list[Any], inputs: list[Any], boxed_group: Any) -> Any:
     return results, _filled_after(work, results, lambda: received.split(takes))
 
 
-def _all_reduce_integers(args: tuple, reduction: str, run: Callable[..., Any]) -> Any:
-    """NCCL's sum of truth values is their maximum, and its mean of integers is rounded towards zero."""
+def _all_reduce(args: tuple, reduction: str, run: Callable[..., Any]) -> Any:
+    """NCCL's sum of truth values is their maximum. gloo has no mean of integers, and in older releases none at all."""
     (tensor,), gloo = args[0], _gloo(args[1])
     if reduction == "SUM" and tensor.dtype is torch.bool:
         return args[0], gloo.allreduce(tensor, dist.ReduceOp.MAX).boxed()
     if reduction != "AVG":
         return run(*args)
     work = gloo.allreduce(tensor, dist.ReduceOp.SUM)
-    return args[0], _filled_after(work, args[0], lambda: [_as_flat(tensor).div(gloo.size(), rounding_mode="trunc")])
+    return args[0], _filled_after(work, args[0], lambda: [_mean(_as_flat(tensor), gloo.size())])
+
+
+def _mean(total: Any, count: int) -> Any:
+    return total.div(count, rounding_mode=None if total.is_floating_point() or total.is_complex() else "trunc")
 
 
 def _filled_after(work: Any, results: list[Any], parts: Callable[[], Any]) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import threading
 import uuid
@@ -14,6 +15,8 @@ from ..agent.visibility import select_visible
 NAME = "devcheck virtual GPU"
 TOTAL_BYTES = 80 << 30
 CPU = -1
+
+_hide_from_collector = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("PyObject_GC_UnTrack", ctypes.pythonapi))
 
 
 class _Thread(threading.local):
@@ -109,6 +112,7 @@ def set_working(index: int) -> None:
 def allocate(owner: Gpu, storage: Any) -> None:
     if _dead:
         collect()
+    _hide_from_collector(storage)  # in older releases of torch, it may wipe the tag of a storage that C++ still holds
     allocation = Allocation(storage, _note_death)
     allocation.gpu, allocation.size = owner, storage.nbytes()
     _live[id(allocation)] = storage._allocation = allocation

@@ -158,6 +158,18 @@ def test_a_job_that_was_not_seen_is_not_called_clean(command, says):
     assert says in done.stderr and "no findings" not in done.stderr
 
 
+def test_a_process_past_the_end_of_its_python_is_not_taken_for_an_unobserved_one():
+    script("""
+        import ctypes
+        libc = ctypes.CDLL(None)
+        if os.fork():
+            os.wait()
+        else:
+            getattr(libc, "__cxa_atexit")(libc.sleep, 2, None)  # as a slow destructor would
+    """)
+    watch("python", "train.py").assert_clean()
+
+
 @pytest.mark.parametrize(
     "encode",
     [

@@ -276,6 +276,28 @@ PROGRAMS = {
         assert weight.is_cuda and not weight[:2].equal(weight[2:])
         """
     ),
+    "storage-in-a-garbage-cycle": alone(
+        """
+        import gc
+        tensor = torch.ones(1, device=1)
+        cycle = [tensor.untyped_storage()]
+        cycle.append(cycle)
+        del cycle
+        gc.collect()
+        assert tensor.device == torch.device("cuda:1")
+        """
+    ),
+    "object-with-a-field-named-as-torchs": alone(
+        """
+        class Registry:
+            def __init__(self):
+                self._modules = {"encoder", "decoder"}
+        registry, scale = Registry(), torch.ones(2)
+        torch.ones(2, device=0) * scale  # <-
+        """,
+        MISMATCH,
+        "`scale`",
+    ),
     "profiler": alone(
         """
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
