@@ -47,12 +47,25 @@ def meet_in_file(*_: object, **__: object) -> Iterator[tuple[Any, int, int]]:
     yield torch.distributed.FileStore(os.environ["DEVCHECK_STORE"], size), int(os.environ["RANK"]), size
 
 
+def keep_group_until_exit() -> None:
+    """Freeing a gloo group can deadlock with its own thread on torch 2.6, and a forked rank exits without freeing."""
+    distributed = sys.modules["torch.distributed"]
+    destroy, kept = distributed.destroy_process_group, []
+
+    def destroy_process_group(group: Any = None) -> None:
+        kept.append(group or distributed.group.WORLD)
+        destroy(group)
+
+    vars(distributed).update(destroy_process_group=destroy_process_group)
+
+
 def run_rank(script: str, log: str) -> None:
     output = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
     os.dup2(output, 1)
     os.dup2(output, 2)
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     sys.modules["torch.distributed.rendezvous"]._rendezvous_handlers["env"] = meet_in_file
+    keep_group_until_exit()
     sys.modules["torch"].seed()
     sys.argv = [script]
     sys.path.insert(0, os.path.dirname(script))

@@ -143,6 +143,7 @@ def install() -> None:
         "_cuda_isCurrentStreamCapturing": lambda: False,
         "_get_accelerator": lambda check=False: cuda_device,
         "_accelerator_getAccelerator": lambda: cuda_device,
+        "_accelerator_deviceCount": lambda: len(machine.visible()),
         "_accelerator_getDeviceIndex": lambda: thread.device,
         "_accelerator_setDeviceIndex": _set_device,
         "_accelerator_exchangeDevice": _exchange_device,

@@ -54,7 +54,9 @@ def _reduce(storage: Any) -> tuple:
 
 
 def _rebuild(index: int, rebuild: Callable[..., Any], arguments: tuple) -> Any:
-    return places.put_storage(rebuild(*arguments), places.here(index, "a tensor from another process"))
+    # Older releases of torch return a shared storage as an object that its tensors do not lead back to.
+    storage = torch.empty(0, dtype=torch.uint8, device="cpu").set_(rebuild(*arguments)).untyped_storage()
+    return places.put_storage(storage, places.here(index, "a tensor from another process"))
 
 
 def install() -> None:

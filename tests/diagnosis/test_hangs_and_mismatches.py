@@ -398,6 +398,15 @@ PROGRAMS = {
             dist.barrier()
         """
     ),
+    "one-reduction-from-python-and-from-c++": Program(
+        """
+        from torch.distributed._functional_collectives import all_reduce
+        if rank == 0:
+            all_reduce(torch.ones(1), "max", dist.group.WORLD).sum()
+        else:
+            dist.all_reduce(torch.ones(1), dist.ReduceOp.MAX)
+        """
+    ),
     "collectives-from-two-threads": Program(
         """
         def reduce_often(group, count):
