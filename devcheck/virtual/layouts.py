@@ -12,17 +12,17 @@ from ..agent.operators import Operator, flat
 from .places import CPU_DEVICE
 
 
-def serve(operator: Operator, args: tuple, run: Callable[..., Any]) -> Any:
+def serve(operator: Operator, args: tuple, tensors: list[Any], reduction: str, run: Callable[..., Any]) -> Any:
     """`run` takes the arguments for gloo, and gives the operator's results, which end with its Work."""
-    name, tensors = operator.schema_name, operator.tensors(args)
+    name = operator.schema_name
     if name == "alltoall_":
         return _all_to_all(*args[:3])
     if name == "allgather_" and len({each.shape for each in tensors}) > 1:
         return _all_gather_padded(args, run)
-    if name in ("reduce_scatter_", "_reduce_scatter_base_") and operator.reduction(args):
-        return _reduce_scatter_whole(args, operator.reduction(args))
+    if name in ("reduce_scatter_", "_reduce_scatter_base_") and reduction:
+        return _reduce_scatter_whole(args, reduction)
     if name == "allreduce_" and not tensors[0].is_sparse:
-        return _all_reduce(args, operator.reduction(args), run)
+        return _all_reduce(args, reduction, run)
     if name == "_allgather_base_":
         return args[0], run(*map(_as_flat_bytes, args[:2]), *args[2:])[1]
     return run(*args)

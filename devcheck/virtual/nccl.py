@@ -138,10 +138,11 @@ def serve(operator: Operator, args: tuple, ticket: Ticket, run: Callable[..., An
         _check_devices(group, given)
         if not tensors or (given and given[0].place.index == CPU):
             return run(*args)
-        _check_arguments(operator, args, tensors)
+        reduction = operator.reduction(args)
+        _check_arguments(operator, args, tensors, reduction)
         if operator.name in ("send", "recv"):
             return _transfer(operator, (*args[:3], 0), ticket, run)  # NCCL has no tags
-        result = layouts.serve(operator, args, run)
+        result = layouts.serve(operator, args, tensors, reduction, run)
     _under_way[:] = [each for each in _under_way if not each[0].done()]
     if given and dict(zip(operator.names, args)).get("async_op", True):
         with contextlib.suppress(RuntimeError):  # a coalesced one has no future
@@ -166,10 +167,9 @@ def _wait(original: Callable[..., bool], work: Any, /, *args: Any, **kwargs: Any
         return original(work)
 
 
-def _check_arguments(operator: Operator, args: tuple, tensors: list[Any]) -> None:
+def _check_arguments(operator: Operator, args: tuple, tensors: list[Any], reduction: str) -> None:
     if operator.schema_name == "recv_any_source_":
         raise RuntimeError("ProcessGroupNCCL does not support recvAnysource")
-    reduction = operator.reduction(args)
     if reduction in ("BAND", "BOR", "BXOR"):
         raise ValueError(f"Cannot use ReduceOp.{reduction} with NCCL")
     if reduction == "PREMUL_SUM":
