@@ -1,18 +1,27 @@
 """From the moment a hang is provable until devcheck has exited; and the start-up of the command line."""
 
 import time
+from collections.abc import Callable
+from functools import partial
 
 from measuring import PROGRAMS, interleaved, output, ratios, seconds, show, spread, torchrun
 
 
+def since_hang(printed: str) -> float:
+    return time.time() - max(map(float, printed.split()))
+
+
+def show_delay(job: str, measure: Callable[[], float]) -> None:
+    show(f"hang to exit, {job}", spread([measure() for _ in range(5)], " s"), "gloo's timeout: 1,800 s")
+
+
 def delay(ranks: int) -> float:
-    entered = output("devcheck", "watch", "--", *torchrun(ranks), PROGRAMS / "hang.py", expect=1)
-    return time.time() - max(map(float, entered.split()))
+    return since_hang(output("devcheck", "watch", "--", *torchrun(ranks), PROGRAMS / "hang.py", expect=1))
 
 
 def main() -> None:
     for ranks in (2, 8):
-        show(f"hang to exit, {ranks} ranks", spread([delay(ranks) for _ in range(5)], " s"), "gloo's timeout: 1,800 s")
+        show_delay(f"{ranks} ranks", partial(delay, ranks))
     times = interleaved(
         7,
         torch=lambda: seconds(lambda: output("python", "-c", "import torch")),
