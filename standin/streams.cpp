@@ -110,6 +110,18 @@ cudaError_t cudaLaunchKernel(const void*, dim3, dim3, void**, size_t, cudaStream
     return cudaSuccess;
 }
 
+// What `kernel<<<…>>>` comes down to. The stream is kept between the two calls.
+static thread_local cudaStream_t launch_stream;
+
+unsigned __cudaPushCallConfiguration(dim3, dim3, size_t, cudaStream_t stream) {
+    launch_stream = stream;
+    return 0;
+}
+
+cudaError_t __cudaLaunchKernel(const void*, dim3, dim3, void**, size_t, cudaStream_t) {
+    return cudaLaunchKernel(nullptr, {}, {}, nullptr, 0, launch_stream);
+}
+
 cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
     *least = 0, *greatest = -3;
     return cudaSuccess;

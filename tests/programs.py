@@ -24,6 +24,8 @@ class Program:
     gpus: bool = False
     one_process: bool = False
     deadline: int = 60
+    blamed: list[int] | None = None  # by that finding
+    hangs: bool = False  # so it must be stopped by a proof
 
     def source(self):
         joining = (
@@ -37,14 +39,14 @@ class Program:
         return f"{PRELUDE}if {alone} == 1:\n    sys.exit(print('result: 0'))\n{start}{textwrap.dedent(self.body)}"
 
 
-def run_table(table, folder):
+def run_table(table, folder, on_standin=False):
     for name, program in table.items():
         (folder / name).mkdir()
         (folder / name / "buggy.py").write_text(program.source())
         settings = f'summary = "test"\nfinding = "stall"\nmin_ranks = {program.ranks}\ndeadline = {program.deadline}\n'
         settings += 'parallel = "dp"\n' * program.one_process + "needs_gpus = true\n" * program.gpus
         (folder / name / "scenario.toml").write_text(settings)
-    virtual = ["--virtual"] * any(program.gpus for program in table.values())
+    virtual = ["--real" if on_standin else "--virtual"] * any(program.gpus for program in table.values())
     done = devcheck("run", *table, *virtual, "--json", "result.json", cwd=folder, timeout=1800)
     assert (folder / "result.json").exists(), done.stderr
     scenarios = json.loads((folder / "result.json").read_text())["scenarios"]
@@ -81,6 +83,8 @@ def check(program, outcome, file):
         assert program.says in " ".join(outcome["notices"]), outcome["notices"]
         return
     first = findings[0]
+    assert program.blamed in (None, first["blamed"]), shown
+    assert outcome["stopped"] == "proof" if program.hangs else outcome["stopped"] != "timeout", shown
     assert first["sites"][0]["line"] in marked_lines(file), shown
     skipping = [rank for site in first["sites"] if site["label"].startswith("went on") for rank in site["ranks"]]
     assert not set(skipping) & set(first["sites"][0]["ranks"]), shown

@@ -13,6 +13,7 @@ import pytest
 
 DEADLINE_S = 120
 MARK = "# <-"
+ADDRESSES = ("198.18.0.1", "198.18.0.2")  # set aside for test networks; these exist only inside the namespaces
 
 PRELUDE = """\
 import os, signal, sys, threading, time

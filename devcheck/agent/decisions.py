@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from . import replicas, stacks, vocabulary
+from . import digests, replicas, stacks, vocabulary
 from .patching import LIGHTNING_PACKAGES, after_import, before
 
 _counts: collections.Counter[tuple[int, str]] = collections.Counter()
@@ -51,7 +51,7 @@ def _record(drives: str, key: str, value: Any) -> None:
     count = _counts[id(replica), series]
     _counts[id(replica), series] += 1
     if replicas.is_sampled(count):
-        number = repr(float(value.detach() if isinstance(value, torch.Tensor) else value))  # JSON has no NaN
-        replica.write(
-            "decision", series, count, drives=drives, key=key, value=number, logged_at=vocabulary.logged_at(key)
-        )
+        with torch._C.DisableTorchFunction():
+            number = digests.of_number(value)
+        fields = {"drives": drives, "key": key, "logged_at": vocabulary.logged_at(key)}
+        replica.write("decision", series, count, value=lambda: repr(number()), **fields)  # JSON has no NaN

@@ -34,6 +34,10 @@ def has_nccl(backend: str) -> bool:
     return "nccl" in backend or (backend == "undefined" and sys.modules["torch"].cuda.is_available())
 
 
+def works_on_several() -> bool:
+    return len({index for event, index in list(_recorded) if event != "context"}) > 1
+
+
 def _record(event: str, index: int, **fields: Any) -> None:
     if (event, index) not in _recorded:
         _recorded.add((event, index))

@@ -9,12 +9,13 @@ from collections.abc import Callable
 from typing import Any
 from urllib.parse import parse_qs, urlparse
 
-from . import failures, lifecycle, threads, vocabulary
+from . import failures, gpus, lifecycle, paths, threads
 from .journal import contained, journal
-from .patching import before, named_arguments, wrap
+from .patching import before, named_arguments, release, wrap
 from .threads import Ticket
 
-WATCHED_BACKENDS = ("gloo", "nccl", "undefined")
+WATCHED_BACKENDS = ("gloo", "nccl", "nccl2", "nccl-lazy", "nccl-legacy", "undefined")
+MEETING, CONNECTING, SPLITTING = range(3)  # the steps in a group's making at which hosts wait for each other
 
 
 class Lane:
@@ -26,28 +27,42 @@ class Lane:
 
 
 class Group:
-    def __init__(self, name: str, members: list[int], backend: str, timeout: Any) -> None:
-        self.id, self.members, self.backend = next(_ids), members, backend
+    def __init__(self, name: str, members: list[int], backend: str, timeout: Any, is_bound: bool) -> None:
+        """A group that `is_bound` to a device connects as it is made, and any other at its first use."""
+        self.id, self.name, self.members, self.backend = next(_ids), "0" if name == "world" else name, members, backend
         self.lanes: dict[tuple, Lane] = {}
+        self.repeats: dict[tuple, Any] = {}  # see methods.py
+        self.is_connected = is_bound
+        # Otherwise each pair has a communicator of its own for the messages that are not batched.
+        self.serialises_messages = is_bound and release() >= (2, 8) and "nccl-lazy" not in backend
         seconds = timeout.total_seconds() if hasattr(timeout, "total_seconds") else None
-        journal.write("group", id=self.id, name=name, members=members, backend=backend, timeout=seconds)
+        listed = [] if name == "world" else members  # or the records would grow with the square of the ranks
+        journal.write("group", id=self.id, name=name, members=listed, backend=backend, timeout=seconds)
 
     def lane(self, *key: Any) -> Lane:
         if key not in self.lanes:
             self.lanes[key] = Lane()
         return self.lanes[key]
 
-    def record_creation(self, operation: str) -> Ticket:
-        lane = self.lane("creation")
-        spot = vocabulary.describe_here()
-        journal.write("creation", group=self.id, lane=lane.id, operation=operation, spot=spot)
-        threads.process.operations += 1
-        return lane.id, 0
+    def record_creation(self, operation: str, step: int = MEETING) -> Ticket:
+        lane = self.lane("creation", step)
+        spot = paths.describe_here()
+        with threads.process.issuing:
+            journal.write("creation", group=self.id, lane=lane.id, operation=operation, spot=spot, step=step)
+            threads.process.operations += 1
+            lane.count += 1
+            return lane.id, lane.count - 1
+
+    def record_connection(self) -> list[Ticket]:
+        """NCCL makes a group's communicator with all of its members, even for a batch that two of them send."""
+        self.is_connected = True
+        return [self.record_creation("connect", CONNECTING)]
 
 
 _ids = itertools.count()
-_groups: dict[int, Group] = {}  # by id() of the ProcessGroup, which torch keeps alive until it is destroyed
+known: dict[int, Group] = {}  # by id() of the ProcessGroup, which torch keeps alive until it is destroyed
 _joined: list[Group] = []  # the default group, from the call of init_process_group on
+_unwatched: set[str] = set()
 _c10d: Any = None
 
 
@@ -56,27 +71,36 @@ def install(c10d: Any) -> None:
     _c10d = c10d
     wrap(c10d, "init_process_group", _init_process_group)
     wrap(c10d, "_new_process_group_helper", _new_process_group)
+    wrap(c10d, "split_group", _split_group)
     before(c10d, "destroy_process_group", _leave)
+    before(c10d, "_abort_process_group", _leave)
     os.register_at_fork(after_in_child=_forget)
 
 
 def _forget() -> None:
-    _groups.clear()
+    for group in known.values():
+        group.repeats.clear()
+    known.clear()
     _joined.clear()
 
 
 def find(process_group: Any) -> Group | None:
-    group = _groups.get(id(process_group))
+    group = known.get(id(process_group))
     if group is None and _joined and process_group in _c10d._world.pg_group_ranks:  # such as a split of the default
         backend = str(_c10d._world.pg_map[process_group][0])
         if _is_watched(backend):
-            members = list(_c10d._world.pg_group_ranks[process_group])
-            group = _groups[id(process_group)] = Group(_c10d._world.pg_names[process_group], members, backend, None)
+            name, members = _c10d._world.pg_names[process_group], list(_c10d._world.pg_group_ranks[process_group])
+            group = known[id(process_group)] = Group(name, members, backend, None, bool(process_group.bound_device_id))
     return group
 
 
 def _is_watched(backend: str) -> bool:
-    return all(part.rpartition(":")[2] in WATCHED_BACKENDS for part in backend.split(","))
+    if all(part.rpartition(":")[2] in WATCHED_BACKENDS for part in backend.split(",")):
+        return True
+    if backend != "fake" and backend not in _unwatched:
+        _unwatched.add(backend)
+        journal.write("unwatched", backend=backend)
+    return False
 
 
 def _init_process_group(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -88,7 +112,7 @@ def _init_process_group(original: Callable[..., Any], /, *args: Any, **kwargs: A
     except BaseException:
         _joined.clear()
         raise
-    _groups[id(_c10d._world.default_pg)] = _joined[0]
+    known[id(_c10d._world.default_pg)] = _joined[0]
     journal.write("joined")
     return result
 
@@ -101,7 +125,6 @@ def _join(original: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> 
         return None
     lifecycle.enrol()
     if not _is_watched(backend):
-        journal.write("unwatched", backend=backend)
         return None
     url = urlparse(given.get("init_method") or "env://")
     rank, size = (_setting(name, given, url.query) for name in ("rank", "world_size"))
@@ -113,7 +136,7 @@ def _join(original: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> 
     lifecycle.record_versions()
     host, place = _meeting_place(given.get("store"), url)
     journal.write("world", rank=rank, size=size, host=host, place=place, time=time.monotonic())
-    _joined[:] = [Group("world", list(range(size)), backend, given.get("timeout"))]
+    _joined[:] = [Group("world", list(range(size)), backend, given.get("timeout"), given.get("device_id") is not None)]
     return _joined[0].record_creation("init_process_group")
 
 
@@ -140,31 +163,55 @@ def _meeting_place(store: Any, url: Any) -> tuple[str, str]:
 
 
 def _new_process_group(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    group = _announce(original, args, kwargs)
-    if group is None:
-        return original(*args, **kwargs)
-    ticket = contained(group.record_creation)("new_group")
-    tickets = [ticket] if ticket and _c10d.get_rank() in group.members else []
-    created = threads.blocking(threads.current(), tickets, None, original, *args, **kwargs)
-    if tickets:
-        _groups[id(created[0])] = group
+    group, tickets = _announce(original, args, kwargs) or (None, [])
+    created = _wait_in(tickets, original, args, kwargs)
+    if group is not None:
+        known[id(created[0])] = group
     return created
 
 
 @contained
-def _announce(original: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Group | None:
+def _announce(original: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> tuple[Group | None, list[Ticket]]:
+    """The group, if this rank is a member, and what this rank waits for."""
     given = named_arguments(original, args, kwargs)
     members, backend, tag = list(given["global_ranks_in_group"]), str(given["backend"]), given.get("pg_tag")
     if not (_joined and members and _is_watched(backend)) or (tag and _c10d._find_pg_by_ranks_and_tag(tag, members)):
-        return None
-    return Group(str(given["group_name"]), [int(member) for member in members], backend, given.get("timeout"))
+        return None, []
+    is_member, is_bound = _c10d.get_rank() in members, given.get("device_id") is not None
+    group = Group(str(given["group_name"]), list(map(int, members)), backend, given.get("timeout"), is_bound)
+    # Under `device_id=`, torch splits the default group's communicator, which takes all of its ranks.
+    default = _c10d._world.default_pg
+    if default.bound_device_id and _c10d._get_split_source(default) and (gpus.has_nccl(backend) or not is_member):
+        ticket = _joined[0].record_creation("new_group", SPLITTING)
+        return group if is_member else None, [ticket]
+    ticket = group.record_creation("new_group")
+    return (group, [ticket]) if is_member else (None, [])
+
+
+def _split_group(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return _wait_in(_announce_split(original, args, kwargs), original, args, kwargs)
+
+
+def _wait_in(tickets: list[Ticket] | None, original: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+    if not tickets:  # an outer call may be waiting already
+        return original(*args, **kwargs)
+    return threads.blocking(threads.current(), tickets, None, original, *args, **kwargs)
+
+
+@contained
+def _announce_split(original: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> list[Ticket]:
+    given, default = named_arguments(original, args, kwargs), _c10d._world.default_pg
+    parent = find(given.get("parent_pg") or default)
+    is_valid = parent and given.get("split_ranks") and default.bound_device_id
+    return [parent.record_creation("split_group", SPLITTING)] if parent and is_valid else []
 
 
 def _leave(group: Any = None) -> None:
     whole = group is None or group is _c10d._world.default_pg
-    left = _joined[0] if whole and _joined else _groups.pop(id(group), None)
+    left = _joined[0] if whole and _joined else known.pop(id(group), None)
     if left is not None:
-        spot = {**vocabulary.describe_here(), "unwinding": failures.describe_in_flight()}
+        left.repeats.clear()  # they keep its backend alive
+        spot = {**paths.describe_here(), "unwinding": failures.describe_in_flight()}
         journal.write("leave", group=left.id, spot=spot)
     if whole:
         _forget()

@@ -10,8 +10,11 @@ import sys
 import threading
 import time
 import traceback
+import zlib
 from collections.abc import Callable
 from typing import Any, TypeVar
+
+from . import identity
 
 T = TypeVar("T")
 
@@ -27,6 +30,7 @@ SEAT_VARIABLES = (
     "TORCHELASTIC_RUN_ID",
     "TORCHELASTIC_RESTART_COUNT",
     "TORCHELASTIC_MAX_RESTARTS",
+    "DEVCHECK_ROUND",
 )
 NOT_OPENED, LOST = -1, -2
 
@@ -38,14 +42,15 @@ class Journal:
 
     def _reset(self) -> None:
         self.descriptor = NOT_OPENED
+        self._state_file = NOT_OPENED
         self.stem = ""
         self._started = time.monotonic()
         self._opening = threading.RLock()
 
     def _reset_in_child(self) -> None:
-        if self.descriptor >= 0:
+        for descriptor in (self.descriptor, self._state_file):
             with contextlib.suppress(OSError):
-                os.close(self.descriptor)
+                os.close(descriptor)
         self._reset()
 
     @property
@@ -67,6 +72,7 @@ class Journal:
                 pid=os.getpid(),
                 started=self._started,
                 parent=os.getppid(),
+                identity=identity.of_process(os.getpid()),
                 program=list(getattr(sys, "orig_argv", getattr(sys, "argv", [])))[1:],
                 python=sys.version.split()[0],
                 seat={name: os.environ[name] for name in SEAT_VARIABLES if name in os.environ},
@@ -98,12 +104,21 @@ class Journal:
             os.rename(self.stem + ".jsonl", self.stem + ".lost")
 
     def publish(self, state: dict[str, Any]) -> None:
-        """Replace the file that says what the process is doing now."""
+        """Overwrite the file that says what the process is doing now. A checksum tells a reader that it is whole.
+
+        A rename would go to the server of a shared folder each time, where a write stays in this node's cache.
+        """
         with contextlib.suppress(OSError):  # a state that stays old proves nothing
-            descriptor = os.open(self.stem + ".next", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
-            with open(descriptor, "wb") as file:
-                file.write(encode(state))
-            os.replace(self.stem + ".next", self.stem + ".now")
+            if self._state_file == NOT_OPENED:
+                self._state_file = os.open(self.stem + ".now", os.O_WRONLY | os.O_CREAT, 0o600)
+            content = encode(state)
+            os.pwrite(self._state_file, b"%08x%s\n" % (zlib.crc32(content), content), 0)
+
+    def flush(self) -> None:
+        """For a devcheck that reads from another node."""
+        for descriptor in (self.descriptor, self._state_file):
+            with contextlib.suppress(OSError):
+                os.fsync(descriptor)
 
 
 def encode(value: Any) -> bytes:

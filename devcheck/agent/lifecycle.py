@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import faulthandler
+import itertools
 import os
 import sys
 import threading
@@ -39,12 +40,24 @@ def install() -> None:
     after_import("multiprocessing.process", lambda module: wrap(module.BaseProcess, "_bootstrap", _bootstrap))
     for module_name, function in LAUNCHERS.items():
         after_import(module_name, _launcher_hook(function))
+    after_import("torch.distributed.elastic.agent.server.local_elastic_agent", _watch_rounds)
     if ("RANK" in os.environ or "LOCAL_RANK" in os.environ) and not _started_by_multiprocessing():
         journal.open()
 
 
 def _launcher_hook(function: str) -> Callable[[Any], None]:
     return lambda module: before(module, function, lambda *_, **__: journal.write("launcher"))
+
+
+def _watch_rounds(module: Any) -> None:
+    """Each node's torchrun counts only its own failures as restarts. All agree on the round of their rendezvous."""
+    starts = itertools.count()
+
+    def tell_workers(_: Any, worker_group: Any) -> None:
+        shared = getattr(worker_group.spec.rdzv_handler, "_state_holder", None)
+        os.environ["DEVCHECK_ROUND"] = str(shared.state.round if shared else next(starts))
+
+    before(module.LocalElasticAgent, "_start_workers", tell_workers)
 
 
 def _started_by_multiprocessing() -> bool:

@@ -9,16 +9,21 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
 
-from . import gpus, stacks
+from . import gpus, identity, stacks
 from .journal import contained, journal
-from .threads import process
+from .threads import ThreadState, Ticket, blocks_host, process
 
 TICK_S = 0.07
 TICKS_BETWEEN_STATES = 14  # while nothing waits
 BUSY_SHARE = 0.2
+
+# The parts that need torch add themselves.
+collectors: list[Callable[[], None]] = []
+gpu_observers: list[Callable[[bool, FrameType | None], dict[str, Any]]] = []
 
 _running: dict[str, Any] = {}
 os.register_at_fork(after_in_child=_running.clear)
@@ -49,19 +54,30 @@ def _run(stopping: threading.Event, done: threading.Event) -> None:
 def _watch(stopping: threading.Event) -> None:
     beat, last_position, since, was_waiting = 0, None, time.monotonic(), False
     clock, cpu = time.monotonic(), time.process_time()
+    is_remote = identity.system() != os.environ.get("DEVCHECK_SYSTEM", identity.system())
     while not stopping.wait(TICK_S):
         beat += 1
         now, used = time.monotonic(), time.process_time()
         busy = used - cpu > BUSY_SHARE * (now - clock)
         clock, cpu = now, used
         position = _position()
-        still = position == last_position
+        still, is_due = position == last_position, beat % TICKS_BETWEEN_STATES == 1
         if not still:
             last_position, since = position, now
-        waiting = still and (bool(position[1]) or (busy and bool(process.queued)))
-        if waiting or was_waiting or beat % TICKS_BETWEEN_STATES == 1 or (still and _joined_child(_main_frame())):
-            journal.publish({**_state(waiting, busy), "beat": beat, "operations": position[0], "still_s": now - since})
-        if beat % TICKS_BETWEEN_STATES == 0:
+        for collect in collectors:
+            collect()
+        on_gpu = (
+            gpu_observers[0](still, _main_frame()) if process.stream_lanes and (still or is_due or was_waiting) else {}
+        )
+        waiting = still and bool(position[1] or on_gpu.get("launches") or on_gpu.get("host", {}).get("launching"))
+        if waiting or was_waiting or is_due or (still and _joined_child(_main_frame())):
+            on_gpu.get("host", {})["since"] = since
+            state = {**_state(waiting, busy), **on_gpu, "beat": beat, "operations": position[0], "time": now}
+            if not waiting or _position() == position:  # or it has moved since the waits were read
+                journal.publish({**state, "still_s": now - since})
+            if is_remote and is_due:
+                journal.flush()
+        if is_due:
             gpus.survey(frame=_main_frame())
         if waiting and not was_waiting:
             _flush_output()
@@ -79,9 +95,18 @@ def _main_frame() -> FrameType | None:
 
 
 def _position() -> tuple[int, list[Any], Any]:
-    waits = [tuple(state.waiting) for state in list(process.threads.values()) if state.waiting]
-    frame = _main_frame() if process.queued else None
+    waits = [tuple(tickets) for state in list(process.threads.values()) if (tickets := _awaited(state))]
+    frame = _main_frame() if process.stream_lanes else None
     return process.operations, waits, frame and (id(frame), frame.f_lasti)
+
+
+def _awaited(state: ThreadState) -> Sequence[Ticket]:
+    """What a thread itself waits for. On NCCL, `wait()` holds up only a stream, unless torch is told otherwise."""
+    if state.connecting:
+        return state.connecting
+    if not process.stream_lanes or state.timeout or blocks_host():
+        return state.waiting or state.launching
+    return [ticket for ticket in state.waiting if ticket[0] not in process.stream_lanes]
 
 
 def _state(waiting: bool, busy: bool) -> dict[str, Any]:
@@ -91,10 +116,11 @@ def _state(waiting: bool, busy: bool) -> dict[str, Any]:
     waits, helpers = [], []
     for thread in threading.enumerate():
         state, frame = process.threads.get(thread.ident or 0), frames.get(thread.ident or 0)
-        if waiting and state and state.waiting:
+        if waiting and state and (tickets := _awaited(state)):
             waits.append(
                 {
-                    "tickets": list(state.waiting),
+                    "tickets": list(tickets),
+                    "connecting": bool(state.connecting),
                     "timeout": state.timeout,
                     "main": thread is main,
                     "frames": stacks.user_stack(frame) if frame else [],
@@ -105,8 +131,6 @@ def _state(waiting: bool, busy: bool) -> dict[str, Any]:
     shown = [frame for frame in stacks.walk(top) if stacks.owner(frame) != stacks.OWN]
     return {
         "waits": waits,
-        # With several streams, one that is held up says nothing about the others.
-        "queued": list(process.queued) if waiting and len(process.streams) == 1 else [],
         "joining": _joined_child(top),
         "helpers": helpers,
         "alarm": signal.getitimer(signal.ITIMER_REAL)[0] > 0,

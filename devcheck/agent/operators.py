@@ -25,6 +25,7 @@ NAMES = {
     "_reduce_scatter_base_": "reduce_scatter",
     "reduce_scatter_tensor_coalesced_": "reduce_scatter",
     "gather_": "gather",
+    "gather_into_tensor_": "gather",
     "scatter_": "scatter",
     "alltoall_": "all_to_all",
     "alltoall_base_": "all_to_all",
@@ -34,6 +35,7 @@ NAMES = {
     "recv_": "recv",
     "recv_any_source_": "recv",
 }
+WITHOUT_PEERS = ("check_for_nan",)
 SETTINGS = ("root_rank", "dst", "src", "tag", "async_op", "timeout", "input_split_sizes", "output_split_sizes")
 _LAYOUT = attrgetter("shape", "dtype")
 
@@ -67,7 +69,7 @@ class Operator:
     def _reduction_number(self, args: tuple) -> int | None:
         if not self.reduction_at:
             return None
-        given = getattr(threads.current().options, "reduceOp", None)
+        given = getattr(threads.acting().options, "reduceOp", None)
         if given is not None:
             return hash(given)
         boxed = args[self.reduction_at]  # from C++: slow to read, and opaque in older releases

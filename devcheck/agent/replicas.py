@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from . import digests, groups, stacks
+from . import digests, graphs, groups, readback, stacks
 from .digests import is_plain
 from .journal import contained, journal
 from .patching import after_import, before, wrap
@@ -43,8 +43,14 @@ class Replica:
         return False
 
     def write(self, kind: str, series: str, count: int, **fields: Any) -> None:
-        frames = stacks.user_stack()
-        journal.write(kind, group=self.group.id, series=f"{self.number} {series}", count=count, frames=frames, **fields)
+        """A field may be a function, which gives its value once that has come from the GPU."""
+        fields.update(group=self.group.id, series=f"{self.number} {series}", count=count, frames=stacks.user_stack())
+
+        def write() -> None:
+            with torch._C.DisableTorchFunction():
+                journal.write(kind, **{name: value() if callable(value) else value for name, value in fields.items()})
+
+        readback.then(write)
 
     def exempt(self) -> None:
         """Its parameters are meant to differ for a while."""
@@ -82,7 +88,7 @@ class AveragedByHand(Replica):
 
 
 known: list[Replica] = []
-_loaded: list[Any] = []  # a DataLoader's latest batch, if a sampled forward is next
+_loaded: list[Any] = []  # the digest of a DataLoader's latest batch, if a sampled forward is next
 os.register_at_fork(after_in_child=known.clear)
 
 
@@ -101,9 +107,16 @@ def _next_batch(original: Callable[[Any], Any], iterator: Any) -> Any:
     """Ranks may give the model the same input, and differ in the targets that only the loss sees."""
     _loaded.clear()
     batch = original(iterator)
-    if any(is_sampled(replica.forwards) for replica in known):
-        _loaded[:] = [batch]
+    if torch.is_grad_enabled() and any(is_sampled(replica.forwards) for replica in known):
+        _digest_loaded(batch)
     return batch
+
+
+@contained
+def _digest_loaded(batch: Any) -> None:
+    if not graphs.is_capturing():
+        with torch._C.DisableTorchFunction():
+            _loaded[:] = [digests.of_batch(batch)]
 
 
 def _watch_averagers(module: Any) -> None:
@@ -184,7 +197,7 @@ def _ddp_forward(model: Any, /, *args: Any, **kwargs: Any) -> None:
         if model._join_config.enable:
             replica.exempt()
         replica.synced = model.require_backward_grad_sync
-        if replica.forwards in WEIGHED_FORWARDS and not replica.is_exempt:
+        if replica.forwards in WEIGHED_FORWARDS and not replica.is_exempt and not graphs.is_capturing():
             _weigh(replica)
         _forward(replica, model.module, (args, kwargs))  # Lightning leaves the wrapper itself in eval mode
 
@@ -208,8 +221,8 @@ def _sharded_forward(model: Any, process_group: Callable[[], Any], inputs: Any) 
 def _forward(replica: Replica, model: Any, inputs: Any) -> None:
     count = replica.forwards
     replica.forwards += 1
-    if model.training and is_sampled(count):
+    if model.training and is_sampled(count) and not graphs.is_capturing():
         with torch._C.DisableTorchFunction(), torch.no_grad():
-            digest, loaded = digests.of_batch(inputs), digests.of_batch(_loaded)
+            digest = digests.of_batch(inputs)
         if digest is not None:
-            replica.write("batch", "batches", count, digest=digest, loaded=loaded)
+            replica.write("batch", "batches", count, digest=digest, loaded=next(iter(_loaded), None))

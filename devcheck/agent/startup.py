@@ -8,7 +8,7 @@ from typing import Any
 
 from . import lifecycle
 from .journal import contained
-from .patching import after_import
+from .patching import after_import, hide_agent_from_compiler
 
 # Mapped, this file shows in /proc/PID/maps, where the supervisor looks for torch processes that run without the agent.
 MARKER = os.path.realpath(__file__)
@@ -45,3 +45,4 @@ def _watch_torch(torch: Any) -> None:
     lifecycle.torch_imported()
     failures.install(torch)
     vocabulary.install()
+    after_import("torch._dynamo", hide_agent_from_compiler)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import sys
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from . import digests, naming, replicas
+from . import digests, graphs, naming, replicas
 from .digests import is_plain
 from .groups import Group
 from .journal import contained, journal
@@ -79,8 +80,8 @@ def _look_outside_ddp(optimizer: Any) -> None:
 
 
 def _steppings_of(optimizer: Any) -> list[Stepping]:
-    if torch.compiler.is_compiling() or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
-        return []  # reading a value would break the capture of a graph
+    if torch.compiler.is_compiling() or graphs.is_capturing():
+        return []
     known = _steppings.get(id(optimizer))
     is_new = known is None or known[0]() is not optimizer
     if known is None or is_new or known[1] != len(replicas.known):
@@ -102,6 +103,11 @@ def _before_step(optimizer: Any, *_: Any) -> None:
                 stepping.sample = {"names": list(parameters), "before": digests.of_each(list(parameters.values()))}
 
 
+def _rates(optimizer: Any) -> Callable[[], list[float]]:
+    rates = [digests.of_number(group["lr"]) for group in optimizer.param_groups if group.get("lr") is not None]
+    return lambda: [rate() for rate in rates]
+
+
 @contained
 def _after_step(optimizer: Any, *_: Any) -> None:
     """Lightning runs forward and backward inside the step, so gradients are looked at here."""
@@ -116,7 +122,7 @@ def _after_step(optimizer: Any, *_: Any) -> None:
                     after=digests.of_each(parameters),
                     gradients=digests.of_each([parameter.grad for parameter in parameters]),
                     unreduced=[at for at, parameter in enumerate(parameters) if id(parameter) not in replica.reduced],
-                    rates=[float(group["lr"]) for group in optimizer.param_groups if group.get("lr") is not None],
+                    rates=_rates(optimizer),
                     wrapped=not replica.is_bypassed(stepping.forwards),
                 )
             replica.write(

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import os
+import sys
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
@@ -14,7 +14,6 @@ from . import failures
 from .journal import contained, journal
 
 Ticket = tuple[int, int]  # one issued operation: its lane, and its position there
-MOST_QUEUED = 64
 
 
 class ThreadState:
@@ -23,8 +22,15 @@ class ThreadState:
         self.timeout: float | None = None  # of this wait alone
         self.issued: list[Ticket] | None = None  # collects the operations of the call under way
         self.options: Any = None  # the last argument of that call
+        self.last_call: Any = None
         self.backward: FrameType | None = None  # the caller of the running `backward()`
         self.reducing: list[Ticket] = []  # DDP's all-reduces in that `backward()`
+        self.reducing_in = -1  # the graph task of the last of them
+        # Real NCCL only.
+        self.launching: Sequence[Ticket] = ()  # the operations that it is handing to NCCL
+        self.connecting: Sequence[Ticket] = ()  # those of them that need the peers' hosts first
+        self.batch: Any = None  # between `_start_coalescing` and `_end_coalescing`
+        self.stream = 0  # its current CUDA stream
 
 
 class ProcessState:
@@ -36,10 +42,7 @@ class ProcessState:
         self.threads: dict[int, ThreadState] = {}
         self.operations = 0
         self.issuing = threading.RLock()  # numbering an operation and recording it are one step
-        # Real NCCL only: waiting for an operation holds up a CUDA stream, and the thread goes on.
-        self.queued: deque[Ticket] = deque(maxlen=MOST_QUEUED)
-        self.queued_lanes: set[int] = set()
-        self.streams: set[int] = set()
+        self.stream_lanes: set[int] = set()  # on real NCCL, where a wait holds up a CUDA stream and not the thread
 
 
 process = ProcessState()
@@ -50,6 +53,26 @@ def current() -> ThreadState:
     state = process.threads.get(identity)
     if state is None:
         state = process.threads[identity] = ThreadState()
+    return state
+
+
+def blocks_host() -> bool:
+    """Whether torch is set to block a thread in NCCL's `wait()`."""
+    return any(os.environ.get(name) == "1" for name in ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT"))
+
+
+def graph_task() -> int:
+    """The number of the backward pass that this thread is running, or -1."""
+    return sys.modules["torch"]._C._current_graph_task_id()
+
+
+def acting() -> ThreadState:
+    """On real GPUs, backward runs on autograd's threads: what they do counts as done by the caller of `backward()`."""
+    state = current()
+    if state.backward is None and graph_task() != -1:
+        callers = [other for other in list(process.threads.values()) if other.backward is not None]
+        if len(callers) == 1:
+            return callers[0]
     return state
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import sys
 import zlib
 from types import FrameType
 from typing import Any, NamedTuple
@@ -11,8 +10,6 @@ from typing import Any, NamedTuple
 from . import naming, stacks
 from .patching import LIGHTNING_PACKAGES, after_import, before
 from .stacks import Frame, module_of
-
-MOST_PATHS = 10_000
 
 # (end of the module's name, function) -> purpose. The outermost match below the user's line counts.
 PURPOSES = {
@@ -53,14 +50,16 @@ NOTHING = Subject()
 class Path:
     """One call stack, with all that is the same whenever a call comes this way."""
 
-    def __init__(self, frames: list[FrameType]) -> None:
-        self._codes = [frame.f_code for frame in frames]  # their ids are in the key of this path
+    def __init__(self, frames: list[FrameType], backward: list[FrameType]) -> None:
+        """`backward` is the stack of the thread that called it, if `frames` are on a thread of autograd's."""
         self._roles = [(depth, role) for depth, frame in enumerate(frames) if (role := _role(frame))]
+        self.has_subject = bool(self._roles)
         foreign = [frame for frame in frames if stacks.owner(frame) != stacks.OWN]
+        self.in_reducer = _is_reducer(foreign, on_engine_thread=bool(backward))
+        foreign += [frame for frame in backward if stacks.owner(frame) != stacks.OWN]
         users = stacks.user_frames((frame, None) for frame in foreign)
         edge = next((at for at, frame in enumerate(foreign) if users and stacks.describe(frame) == users[0]), 0)
         below = foreign[:edge]
-        self.in_reducer = _is_reducer(foreign)
         self.spot = {
             "frames": users,
             "entry": _entry(below),
@@ -93,12 +92,11 @@ def _role(frame: FrameType) -> str | None:
     return "logged" if logs and hasattr(frame.f_locals.get("self"), "meta") else None
 
 
-def _is_reducer(frames: list[FrameType]) -> bool:
+def _is_reducer(frames: list[FrameType], on_engine_thread: bool) -> bool:
     """Straight from the autograd engine, or through a communication hook, whose parameter DDP insists on."""
-    for depth, frame in enumerate(frames):
-        if frame.f_code.co_name == "_engine_run_backward":
-            return depth == 0 or "bucket" in frames[depth - 1].f_code.co_varnames[:2]
-    return False
+    engines = (depth for depth, frame in enumerate(frames) if frame.f_code.co_name == "_engine_run_backward")
+    depth = next(engines, len(frames) if on_engine_thread else None)
+    return depth is not None and (depth == 0 or "bucket" in frames[depth - 1].f_code.co_varnames[:2])
 
 
 def _is_named(frame: FrameType) -> bool:
@@ -141,35 +139,6 @@ def _within(below: list[FrameType]) -> str:
         if not is_plumbing and _is_named(frame):
             return stacks.function_name(frame)
     return ""
-
-
-_paths: dict[tuple[int, ...], Path] = {}
-
-
-def path_of(innermost: FrameType, backward: FrameType | None = None) -> Path:
-    """`backward` continues the stack of a thread of autograd's, which has no frame of the user's."""
-    steps: list[int] = []
-    add, frame = steps.append, innermost
-    while frame is not None:
-        add(id(frame.f_code))
-        add(frame.f_lasti)
-        frame = frame.f_back  # type: ignore[assignment]
-    if backward is not None:
-        backward = None if backward in stacks.walk(innermost) else backward
-        steps += (part for frame in stacks.walk(backward) for part in (id(frame.f_code), frame.f_lasti))
-    key = tuple(steps)
-    path = _paths.get(key)
-    if path is None:
-        if len(_paths) >= MOST_PATHS:
-            _paths.clear()
-        path = _paths[key] = Path([*stacks.walk(innermost), *stacks.walk(backward)])
-        if backward is not None and all(stacks.owner(frame) == stacks.OWN for frame in stacks.walk(innermost)):
-            path.in_reducer, path.spot["purpose"] = True, "ddp-backward"
-    return path
-
-
-def describe_here() -> dict[str, Any]:
-    return path_of(sys._getframe()).spot
 
 
 def logged_at(key: str) -> tuple[Frame, ...]:

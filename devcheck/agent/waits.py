@@ -12,23 +12,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from . import threads
+from . import streams, threads
 from .journal import contained
 from .patching import hide_from_compiler, hide_own_frames, wrap
-from .threads import ThreadState, Ticket, blocking, process
+from .threads import ThreadState, Ticket, blocking, blocks_host, process
 
-ISSUING_METHODS = (
-    "all",
-    "_allgather",
-    "_reduce",
-    "reduce",
-    "barrier",
-    "broadcast",
-    "gather",
-    "scatter",
-    "send",
-    "recv",
-)
 MOST_RESULTS = 1_000
 
 
@@ -54,18 +42,12 @@ class _Handles:
             self._sweep_at = MOST_RESULTS + 2 * len(self._entries)
 
 
-_handles = _Handles()
+handles = _Handles()
 _results: dict[int, Ticket] = {}  # of functional collectives, by the address of their storage
 
 
-def issuing_methods() -> list[str]:
-    return [name for name in dir(dist.ProcessGroup) if name.startswith(ISSUING_METHODS)]
-
-
 def install() -> None:
-    # These two are on the path of every collective, where `wrap` would add a call.
-    for name in issuing_methods():
-        setattr(dist.ProcessGroup, name, _issuing(getattr(dist.ProcessGroup, name)))
+    # On the path of every collective, where `wrap` would add a call.
     for handle in (dist.Work, torch._C.Future):
         handle.wait = _waiting(handle.wait)
     wrap(dist.Work, "get_future", _derive)
@@ -76,56 +58,41 @@ def install() -> None:
     wrap(dist.Reducer, "_rebuild_buckets", _issue_and_wait)
     wrap(dist.Reducer, "_delay_all_reduce", _issue_and_wait)
     wrap(torch.autograd, "_engine_run_backward", _backward)
-    hide_from_compiler(dist.ProcessGroup.allreduce, dist.Work.wait, _derive, _issue_and_wait)
-
-
-def acting_thread() -> ThreadState:
-    """On real GPUs, backward runs on autograd's threads: what they do counts as done by the caller of `backward()`."""
-    state = threads.current()
-    if state.backward is None and _in_backward():
-        callers = [other for other in list(process.threads.values()) if other.backward is not None]
-        if len(callers) == 1:
-            return callers[0]
-    return state
-
-
-def _in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    hide_from_compiler(dist.Work.wait, _derive, _issue_and_wait)
 
 
 def track(state: ThreadState, ticket: Ticket, tensors: list[torch.Tensor], in_reducer: bool) -> None:
     if state.issued is not None:
         state.issued.append(ticket)
+        if state.issued is state.waiting:  # in one of the calls that wait for all that they issue
+            streams.wait([ticket])
     elif not in_reducer:
         if len(_results) > MOST_RESULTS:
             _results.clear()
         _results.update((tensor.untyped_storage().data_ptr(), ticket) for tensor in tensors if not tensor.is_sparse)
-    if in_reducer and _in_backward():
-        state.reducing.append(ticket)
-        _around_reducers_wait(state)
+    if in_reducer:
+        track_reducer(state, ticket)
 
 
-def _around_reducers_wait(state: ThreadState) -> None:
+def track_reducer(state: ThreadState, ticket: Ticket) -> None:
     """The reducer waits in a final callback of the graph, which it queues after its last all-reduce."""
-    queue = torch.autograd.Variable._execution_engine.queue_callback
+    task, queue = threads.graph_task(), torch.autograd.Variable._execution_engine.queue_callback
+    if task == -1:
+        return
 
     def begin() -> None:
-        if not state.waiting:
+        streams.wait(state.reducing)
+        if ticket[0] not in process.stream_lanes or blocks_host():
             state.waiting = state.reducing
             queue(end)
 
     def end() -> None:
-        hold_stream(state.reducing)
         state.waiting = ()
 
-    queue(begin)
-
-
-def hold_stream(tickets: Sequence[Ticket]) -> None:
-    for ticket in tickets:
-        if ticket[0] in process.queued_lanes and ticket not in process.queued:
-            process.queued.append(ticket)
-            process.streams.add(torch._C._cuda_getCurrentRawStream(torch.cuda.current_device()))
+    state.reducing.append(ticket)
+    if task != state.reducing_in:
+        state.reducing_in = task
+        queue(begin)
 
 
 @contained
@@ -140,33 +107,13 @@ def wait_for(
 ) -> Any:
     if not tickets:
         return call(*args, **kwargs)
-    if process.queued_lanes:
-        contained(hold_stream)(tickets)
-    return blocking(acting_thread(), tickets, timeout, call, *args, **kwargs)
-
-
-def _issuing(original: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(original)
-    def issue(*args: Any, **kwargs: Any) -> Any:
-        state = acting_thread()
-        outer = state.issued, state.options
-        tickets = state.issued = []
-        state.options = args[-1]
-        try:
-            work = original(*args, **kwargs)
-        except BaseException as error:
-            hide_own_frames(error)
-            raise
-        finally:
-            state.issued, state.options = outer
-        _handles.put(work, tickets)
-        return work
-
-    return issue
+    if process.stream_lanes:
+        streams.wait(tickets)
+    return blocking(threads.acting(), tickets, timeout, call, *args, **kwargs)
 
 
 def _issue_and_wait(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    state = acting_thread()
+    state = threads.acting()
     outer = state.issued
     tickets: list[Ticket] = []
     state.issued = tickets
@@ -174,7 +121,6 @@ def _issue_and_wait(original: Callable[..., Any], /, *args: Any, **kwargs: Any) 
         return blocking(state, tickets, None, original, *args, **kwargs)
     finally:
         state.issued = outer
-        contained(hold_stream)(tickets)
 
 
 def _waiting(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -183,7 +129,7 @@ def _waiting(original: Callable[..., Any]) -> Callable[..., Any]:
         timeout = args[0] if args else kwargs.get("timeout")
         seconds = timeout.total_seconds() or None if isinstance(timeout, timedelta) else None
         try:
-            return wait_for(_handles.get(handle), seconds, original, handle, *args, **kwargs)
+            return wait_for(handles.get(handle), seconds, original, handle, *args, **kwargs)
         except BaseException as error:
             hide_own_frames(error)
             raise
@@ -193,13 +139,13 @@ def _waiting(original: Callable[..., Any]) -> Callable[..., Any]:
 
 def _derive(original: Callable[..., Any], handle: Any, /, *args: Any, **kwargs: Any) -> Any:
     future = original(handle, *args, **kwargs)
-    _handles.put(future, _handles.get(handle))
+    handles.put(future, handles.get(handle))
     return future
 
 
 def _backward(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     state = threads.current()
-    if state.backward is not None or _in_backward():  # re-entered by activation checkpointing
+    if state.backward is not None or threads.graph_task() != -1:  # re-entered by activation checkpointing
         return original(*args, **kwargs)
     state.backward, state.reducing = sys._getframe(), []
     try:

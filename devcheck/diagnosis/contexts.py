@@ -44,7 +44,7 @@ def _of_world(world: World, sources: Sources, final: bool) -> list[Finding]:
     for rank, process in ranks.items():
         own, settled = own_gpus(process), final or process.operations >= SETTLED_OPERATIONS
         for uuid, context in process.contexts.items():
-            unselected = settled and uuid not in process.gpus.get("working", {}) and len(world.ranks) == world.size
+            unselected = settled and uuid not in process.gpus.get("working", {}) and world.is_whole
             if own and uuid not in own and (uuid in owners or unselected):
                 strays.setdefault((context.frames[:1], context.how), []).append((rank, context))
     return [_finding(contexts, owners, sources) for contexts in strays.values()]
@@ -61,4 +61,4 @@ def _finding(strays: list[tuple[int, GpuRecord]], owners: dict[str, int], source
     label = f"first used it through `{first.how}`" if first.how else "was about here when it was noticed"
     site = sources.site(ranks, first.frames, label if first.frames else "seen by NVML")
     notes = ["a CUDA context keeps hundreds of MiB there until the process ends, even once its tensors are freed"]
-    return finding("stray-context", summary, _REMEDIES.get(first.how, _REMEDIES[""]), [site], notes)
+    return finding("stray-context", summary, _REMEDIES.get(first.how, _REMEDIES[""]), [site], notes, blamed=ranks)

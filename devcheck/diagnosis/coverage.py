@@ -3,6 +3,7 @@
 from . import wording
 from .emulation import limit_met
 from .job import Job
+from .seats import holder
 from .world import World
 
 _WHY_UNSEEN = "`python -I`, `-E` or `-S`, or a reset PYTHONPATH, keeps devcheck's agent out"
@@ -15,9 +16,11 @@ def gaps(job: Job, unobserved: list[str]) -> list[str]:
         found.append(f"devcheck's agent failed in `{job.faults[0].where}`, so this job was not fully checked")
     elif any(process.blind for process in job.processes):
         found.append("a rank's records are incomplete (is the disk full?), so this job was not fully checked")
-    found += [f"devcheck watches gloo and NCCL, and cannot check the backend {name}" for name in job.unwatched_backends]
+    found += [
+        f"devcheck watches the usual collectives of gloo and NCCL, and cannot check {name}" for name in job.unwatched
+    ]
     for world in job.worlds:
-        if missed := [rank for rank in _unseen(world) if world.is_local(rank)]:
+        if missed := [rank for rank in _unseen(world) if world.is_local(rank) and not _never_joined(job, world, rank)]:
             found.append(f"devcheck could not observe {wording.ranks(missed)}: {_WHY_UNSEEN}")
     if unobserved and not found:
         found.append(f"devcheck could not observe the torch process `{unobserved[0]}`: {_WHY_UNSEEN}")
@@ -32,6 +35,12 @@ def remote_ranks(job: Job) -> list[str]:
         for world in job.worlds
         if any(not world.is_local(rank) for rank in _unseen(world))
     ]
+
+
+def _never_joined(job: Job, world: World, rank: int) -> bool:
+    """NCCL lets a rank through `init_process_group` while another has yet to call it, and that one may never."""
+    process = holder(job, world, rank)
+    return "nccl" in world.whole.backend and process is not None and process.runs_torch
 
 
 def _unseen(world: World) -> list[int]:

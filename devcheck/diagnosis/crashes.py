@@ -93,7 +93,7 @@ def crash_finding(deaths: list[Death], waiters: list[int], sources: Sources) -> 
         help = "fix this error, and keep collectives out of `finally` and `except`: the other ranks are elsewhere"
     if waiters:
         notes.append(f"{wording.ranks(waiters)} could not go on without it")
-    return finding("rank-crash", summary, help, [sources.site(who, frames, label)], notes)
+    return finding("rank-crash", summary, help, [sources.site(who, frames, label)], notes, blamed=who)
 
 
 def headline(failure: Failure) -> str:

@@ -3,19 +3,23 @@
 from . import wording
 from .divergence import MOST_SIDES, Side, guard_of, in_opposite_arms, skipped_finding
 from .findings import Finding, finding
+from .proof import Block
 from .source import Sources
-from .waiting import Block
 
 
 def find_cycle(blocks: dict[int, Block]) -> list[Block]:
     """Follow the waits from each rank until one comes round again. Ranks that only wait for the cycle are left out."""
     done: set[int] = set()
+    first_held: dict[int, int | None] = {}  # many ranks may wait for the same ones
     for start in sorted(blocks):
         path: dict[int, Block] = {}
         rank: int | None = start
         while rank is not None and rank not in done and rank not in path:
             path[rank] = blocks[rank]
-            rank = next((other for other in blocks[rank].on if other in blocks), None)
+            on = blocks[rank].on
+            if id(on) not in first_held:
+                first_held[id(on)] = next((other for other in on if other in blocks), None)
+            rank = first_held[id(on)]
         if rank in path:
             cycle = list(path.values())[list(path).index(rank) :]
             first = min(range(len(cycle)), key=lambda at: cycle[at].operation.rank)
@@ -53,7 +57,7 @@ def cycle_finding(cycle: list[Block], blocks: dict[int, Block], sources: Sources
     if len(sides) > MOST_SIDES:
         labels = {side.ranks[0]: (side.frames, f"waits in `{side.call.signature.operation}()`") for side in sides}
     sites = [sources.site(ranks, *place) for ranks, place in wording.fold(labels, lambda place: place)[:MOST_SIDES]]
-    return finding("deadlock", summary, help, sites, notes)
+    return finding("deadlock", summary, help, sites, notes, blamed=order if behind else [])
 
 
 def _skipped(sides: list[Side], sources: Sources) -> Side | None:
@@ -62,6 +66,9 @@ def _skipped(sides: list[Side], sources: Sources) -> Side | None:
         return None
     for side, other in (sides, sides[::-1]):
         if side.line.kind == "creation" and other.line.kind != "creation":
+            return side
+    for side, other in (sides, sides[::-1]):  # one rank is still training, and the other has gone on
+        if side.call.spot.purpose in wording.PURPOSES and other.call.spot.purpose not in (*wording.PURPOSES, "step"):
             return side
     for side, other in (sides, sides[::-1]):
         guard = guard_of(side, other, sources)

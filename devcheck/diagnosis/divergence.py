@@ -160,7 +160,8 @@ def skipped_finding(extra: Side, others: list[Side], notes: list[str], sources: 
         sources.site(side.ranks, side.frames, f"went on to {wording.activity(side.call, side.line.group)}")
         for side in others[:MOST_SIDES]
     ]
-    return finding("missing-collective", summary, remedies.for_missing(extra.call, guard), sites, notes)
+    blamed = wording.minority({**dict.fromkeys(skipping, False), **dict.fromkeys(extra.ranks, True)})
+    return finding("missing-collective", summary, remedies.for_missing(extra.call, guard), sites, notes, blamed=blamed)
 
 
 def _guarded_sites(side: Side, guard: Block | None, sources: Sources, label: str = "") -> list[Site]:
@@ -195,7 +196,8 @@ def _abandoned(job: Job, sides: list[Side], position: int, notes: list[str], sou
     sites = _guarded_sites(side, guard, sources)
     sites += [sources.site(each.ranks, each.frames) for each in sides[:-1][:MOST_SIDES]]
     sites += [sources.site(ranks, *where) for ranks, where in wording.fold(gone, lambda where: where)[:MOST_SIDES]]
-    return finding("missing-collective", summary, remedies.for_missing(side.call, guard), sites, notes)
+    blamed = waiting if len(waiting) < len(gone) else list(gone)
+    return finding("missing-collective", summary, remedies.for_missing(side.call, guard), sites, notes, blamed=blamed)
 
 
 def _whereabouts(process: Process | None, line: Line, rank: int) -> tuple[Stack, str] | None:
@@ -238,7 +240,14 @@ def _mismatch(line: Line, position: int, conflict: Conflict, notes: list[str], s
     sites = [sources.site(ranks, *place) for ranks, place in wording.fold(labelled, lambda place: place)[:MOST_SIDES]]
     if not conflict.fatal:
         notes = [*notes, "the backend raises no error for this, and combines the data anyway"]
-    return finding("collective-mismatch", summary, remedies.for_mismatch(lead.call, aspect), sites, notes)
+    return finding(
+        "collective-mismatch",
+        summary,
+        remedies.for_mismatch(lead.call, aspect),
+        sites,
+        notes,
+        blamed=wording.minority(conflict.values),
+    )
 
 
 def _longer_list_state(line: Line, position: int, conflict: Conflict) -> list[int]:

@@ -103,4 +103,13 @@ def _stacks(code: str, summary: str, folded: list[tuple[list[int], Sighting]], s
     for ranks, sighting in sorted(folded, key=lambda side: side[1].call is not None)[:MOST_STACKS]:
         label = f"waits in {wording.activity(sighting.call)}" if sighting.call else "stands still"
         sites.append(sources.site(ranks, sighting.users, label if sighting.still else "is running"))
-    return finding(code, summary, "run it again under `devcheck watch`, which sees each collective", sites, [NO_PROOF])
+    outside = [rank for ranks, sighting in folded if sighting.call is None for rank in ranks]
+    blamed = outside if any(sighting.call for _, sighting in folded) else []
+    return finding(
+        code,
+        summary,
+        "run it again under `devcheck watch`, which sees each collective",
+        sites,
+        [NO_PROOF],
+        blamed=blamed,
+    )

@@ -1,5 +1,6 @@
 """What a diagnosis says: plain data that every report is made from."""
 
+from collections.abc import Iterable
 from typing import Literal
 
 from msgspec import Struct
@@ -11,6 +12,8 @@ SEVERITIES: dict[str, Severity] = {
     "collective-mismatch": "error",
     "deadlock": "error",
     "rank-crash": "error",
+    "collective-timeout": "error",
+    "transport-failure": "error",
     "cpu-collective": "error",
     "duplicate-device": "error",
     "device-mismatch": "error",
@@ -39,7 +42,10 @@ class Finding(Struct):
     help: str
     sites: list[Site]
     notes: list[str] = []
+    blamed: list[int] = []  # the ranks at fault; none where the evidence singles out none
 
 
-def finding(code: str, summary: str, help: str, sites: list[Site], notes: list[str] | None = None) -> Finding:
-    return Finding(code, SEVERITIES[code], summary, help, sites, notes or [])
+def finding(
+    code: str, summary: str, help: str, sites: list[Site], notes: Iterable[str] = (), *, blamed: Iterable[int]
+) -> Finding:
+    return Finding(code, SEVERITIES[code], summary, help, sites, list(notes), sorted(set(blamed)))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 from . import records as r
 from .lines import Call, Group, Line
@@ -23,16 +24,19 @@ class Job:
         self.worlds: list[World] = []
         self.versions: dict[str, str] = {}
         self.faults: list[r.FaultRecord] = []
-        self.unwatched_backends: set[str] = set()
+        self.unwatched: dict[str, None] = {}
+        self.memo: dict[object, Any] = {}  # see `World.remember`
         self.files: set[str] = set()  # the user's, as far as the records name them
         self._by_pid: dict[tuple[str, int], Process] = {}
         self._statuses: dict[tuple[str, int], r.EndedRecord] = {}  # of processes whose records are not read yet
         self._interned: dict[Call, Call] = {}
         self._grown: set[World] = set()
+        self._expectations: dict[int, list[int]] = {}
 
     def add(self, header: r.ProcessRecord, node: str = "") -> Process:
         process = Process(header, node, end=self._statuses.pop((node, header.pid), None))
         self.processes.append(process)
+        self.memo.clear()
         self._by_pid[node, header.pid] = process
         return process
 
@@ -48,6 +52,7 @@ class Job:
         return self._by_pid.get((node, pid or 0))
 
     def ended(self, node: str, record: r.EndedRecord) -> None:
+        self.memo.clear()
         process = self.find(node, record.pid)
         if process is None:
             self._statuses[node, record.pid] = record
@@ -71,26 +76,34 @@ class Job:
             else:
                 self._apply(process, record)
         process.operations += issued
+        self.memo.clear()
         if process.world:
             self._grown.add(process.world)
 
     def observe(self, process: Process, state: r.State) -> None:
+        if process.state is None or process.state.operations != state.operations:
+            process.quiet_since = state.time - state.still_s
         process.state = state
+        self.memo.clear()
         self._note_files(state.frames)
 
     def check(self) -> None:
         """Compare what has been read since the last time."""
+        self.memo.clear()
         for world in self._grown:
             for line in world.lines.values():
                 if line.kind != "creation" and not loosely_matched(line):
                     line.check(self._expected(world, line.members))
         self._grown.clear()
 
-    def _expected(self, world: World, members: tuple[int, ...]) -> list[int]:
+    def _expected(self, world: World, members: tuple[int, ...]) -> Sequence[int]:
         """The ranks whose records are to be had."""
-        if self.spans_nodes or len(world.ranks) == world.size:
-            return list(members)
-        return [rank for rank in members if rank in world.ranks or world.is_local(rank)]
+        if self.spans_nodes or world.is_whole:
+            return members
+        key = id(members)  # each line keeps its tuple for as long as the job lasts
+        if key not in self._expectations:
+            self._expectations[key] = [rank for rank in members if rank in world.ranks or world.is_local(rank)]
+        return self._expectations[key]
 
     def _apply(self, process: Process, record: r.AnyRecord) -> None:
         match record:
@@ -104,7 +117,7 @@ class Job:
             case r.ChildRecord():
                 process.is_child, process.spawn_index = True, record.index
             case r.UnwatchedRecord():
-                self.unwatched_backends.add(record.backend)
+                self.unwatched[record.operator or f"the backend {record.backend}"] = None
             case r.WorldRecord():
                 self._seat(process, record)
             case r.JoinedRecord() if process.world:
@@ -119,8 +132,9 @@ class Job:
                     group.timeouts[process.rank] = record.timeout
             case r.CreationRecord() if process.rank is not None:
                 group = process.groups[record.group]
-                line = group.world.line(group, "creation", group.members)
-                line.calls[process.rank] = [self._intern(Call(r.Signature(record.operation), record.spot))]
+                line = group.world.line(group, "creation", group.members, tag=record.step)
+                earlier = line.calls.get(process.rank, []) if record.step else []
+                line.calls[process.rank] = [*earlier, self._intern(Call(r.Signature(record.operation), record.spot))]
                 process.lanes[record.lane] = (line, process.rank)
                 process.operations += 1
             case r.RefusedRecord():
@@ -176,13 +190,15 @@ class Job:
             if world.place == place and has_room and not _given_up_before(world, process, record.time):
                 break
         else:
-            world = World(place, record.host, record.size)
+            world = World(place, record.host, record.size, self.memo)
             self.worlds.append(world)
         if process.world:
             self._grown.add(process.world)
         world.ranks[record.rank], world.sizes[record.rank] = process, record.size
         process.world, process.rank, process.left = world, record.rank, None
         process.failed, process.raised_at = [], None
+        self._expectations.clear()
+        self.memo.clear()
 
     def _define(self, process: Process, record: r.CallRecord) -> None:
         group, signature, rank = process.groups[record.group], record.signature, process.rank or 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -43,6 +44,11 @@ class Group:
     timeouts: dict[int, float] = field(default_factory=dict)
     open_receivers: set[tuple[int, int]] = field(default_factory=set)  # rank and tag of receives from any source
 
+    @property
+    def meeting(self) -> Line:
+        """The calls that make this group."""
+        return self.world.line(self, "creation", self.members)
+
 
 @dataclass(eq=False)
 class Line:
@@ -52,7 +58,7 @@ class Line:
     members: tuple[int, ...]
     kind: str  # creation, collective or channel
     on_stream: bool = False
-    tag: int = 0
+    tag: int = 0  # of a creation, its step
     calls: dict[int, list[Call]] = field(default_factory=dict)
     dropped: int = 0  # rows before `calls`
     checked: int = 0
@@ -64,6 +70,10 @@ class Line:
     _kept: dict[int, Row] = field(default_factory=dict)
     _seen: set[object] = field(default_factory=set)
 
+    @property
+    def is_meeting(self) -> bool:
+        return self.kind == "creation" and not self.tag
+
     def count(self, rank: int) -> int:
         return self.dropped + len(self.calls[rank]) if rank in self.calls else 0
 
@@ -72,6 +82,9 @@ class Line:
         return max(map(self.count, self.calls), default=0)
 
     def row(self, position: int) -> Row:
+        return self.group.world.remember(("row", self, position), lambda: self._row(position))
+
+    def _row(self, position: int) -> Row:
         at = position - self.dropped
         if at < 0:
             return self._kept.get(position, {})
@@ -82,13 +95,15 @@ class Line:
             return self._kept.get(position, {}).get(rank)
         return self.calls[rank][position - self.dropped] if position < self.count(rank) else None
 
-    def absent(self, position: int) -> list[int]:
-        return [rank for rank in self.members if self.count(rank) <= position]
+    def absent(self, position: int) -> tuple[int, ...]:
+        absent = (rank for rank in self.members if self.count(rank) <= position)
+        return self.group.world.remember(("absent", self, position), lambda: tuple(absent))
 
     def conflict_at(self, position: int) -> Conflict | None:
-        if self.broken_at is not None and position > self.broken_at:
+        if self.kind == "creation" or (self.broken_at is not None and position > self.broken_at):
             return None
-        return conflict(self.row(position), self.members, "real nccl" if self.on_stream else self.group.backend)
+        backend, key = "real nccl" if self.on_stream else self.group.backend, ("conflict", self, position)
+        return self.group.world.remember(key, lambda: conflict(self.row(position), self.members, backend))
 
     def remove(self, rank: int, position: int) -> None:
         if self.dropped <= position < self.count(rank):
@@ -107,7 +122,7 @@ class Line:
         self.in_step_at = min(self.in_step_at, position - 1)
         self._seen.clear()
 
-    def check(self, observed: list[int]) -> None:
+    def check(self, observed: Sequence[int]) -> None:
         """Compare the rows that all the `observed` members have reached."""
         end = min((self.count(rank) for rank in observed), default=0)
         if end <= self.checked:
@@ -151,7 +166,7 @@ class Line:
     def _forget_before(self, position: int) -> None:
         for remarkable in (*self.drifts, *(clash.position for clash in self.clashes)):
             for kept in range(max(self.dropped, remarkable - WINDOW), min(position, remarkable + WINDOW)):
-                self._kept[kept] = self.row(kept)
+                self._kept[kept] = self._row(kept)
         for calls in self.calls.values():
             del calls[: position - self.dropped]
         self.dropped = position

@@ -9,13 +9,10 @@ from .world import World
 
 def membership_finding(world: World, sources: Sources) -> Finding | None:
     if _sizes_differ(world):
-        row = world.line(world.whole, "creation", world.whole.members).row(0)
+        row = world.whole.meeting.row(0)
         told = {rank: (call, f"world_size={world.sizes[rank]}") for rank, call in row.items()}
         return _finding("init_process_group", told, "pass the same `world_size` on every rank", sources)
-    by_name: dict[str, list[Group]] = {}
-    for group in world.groups.values():
-        by_name.setdefault(group.name, []).append(group)
-    for groups in by_name.values():
+    for groups in world.namesakes.values():
         if len(groups) > 1 and _collide(groups):
             told = {
                 rank: (call, f"ranks={list(group.members)}")
@@ -29,7 +26,7 @@ def membership_finding(world: World, sources: Sources) -> Finding | None:
 
 def is_disputed(group: Group) -> bool:
     """Whether ranks that disagree on its members meet in the making of this group."""
-    namesakes = [each for each in group.world.groups.values() if each.name == group.name]
+    namesakes = group.world.namesakes[group.name]
     return _sizes_differ(group.world) or (len(namesakes) > 1 and _collide(namesakes))
 
 
@@ -38,7 +35,7 @@ def _sizes_differ(world: World) -> bool:
 
 
 def _creators(group: Group) -> dict[int, Call]:
-    return group.world.line(group, "creation", group.members).row(0)
+    return group.meeting.row(0)
 
 
 def _collide(groups: list[Group]) -> bool:
@@ -59,4 +56,7 @@ def _finding(function: str, told: dict[int, tuple[Call, str]], help: str, source
     folded = wording.fold(told, lambda each: each[1])[:6]
     phrases = ", and ".join(wording.do(ranks, f"pass `{value}`") for ranks, (_, value) in folded[:3])
     sites = [sources.site(ranks, call.spot.frames, value) for ranks, (call, value) in folded]
-    return finding("collective-mismatch", f"the ranks disagree in `{function}()`: {phrases}", help, sites)
+    blamed = wording.minority({rank: value for rank, (_, value) in told.items()})
+    return finding(
+        "collective-mismatch", f"the ranks disagree in `{function}()`: {phrases}", help, sites, blamed=blamed
+    )

@@ -100,4 +100,4 @@ def _finding(ranks: list[int], number: int, owner: int | None) -> Finding:
     whose = "which the job did not select" if owner is None else f"which belongs to rank {owner}"
     help = "call `torch.cuda.set_device(local_rank)` first, and pass `map_location` to `torch.load`"
     summary = f"{wording.do(ranks, 'hold')} memory on GPU {number}, {whose}"
-    return finding("stray-context", summary, help, [Site(ranks, "", 0, "", "seen by NVML")])
+    return finding("stray-context", summary, help, [Site(ranks, "", 0, "", "seen by NVML")], blamed=ranks)

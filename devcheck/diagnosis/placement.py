@@ -5,12 +5,12 @@ import re
 from . import wording
 from .crashes import Death, headline
 from .findings import Finding, Site, finding
-from .records import Failure, Misplaced
+from .records import Failure, GpuRecord, Misplaced
 from .source import Sources
 from .world import Process
 
 _CPU_COLLECTIVE = re.compile(r"No backend type associated with device type cpu|Tensors must be CUDA and dense")
-_DUPLICATE = re.compile(r"Duplicate GPU detected : rank (\d+) and rank (\d+)")
+_DUPLICATE = re.compile(r"Duplicate GPU detected : rank (\d+) and rank (\d+)|Multiple Ranks are using the same GPU")
 _NEEDS_HOST = re.compile(
     r"can't convert cuda|should be a 1D CPU|only implemented on CPU tensors|cannot pin 'torch.cuda"
     r"|RNG state must be a torch.ByteTensor"
@@ -63,7 +63,7 @@ def _device_mismatch(ranks: list[int], failure: Failure, text: str, sources: Sou
         summary = f"{tensor} is on {misplaced.device}{meets}" + (f": {reason}" if reason else "")
     else:
         summary, help = "an operation mixes tensors on different devices", "move them to one device with `.to(device)`"
-    return finding("device-mismatch", summary, help, sites, notes)
+    return finding("device-mismatch", summary, help, sites, notes, blamed=ranks)
 
 
 def _reason(tensor: Misplaced, sources: Sources) -> tuple[str, str]:
@@ -124,30 +124,33 @@ def _cpu_collective(process: Process, ranks: list[int], failure: Failure, source
     doing = wording.do(ranks, wording.doing(call)) if call else wording.do(ranks, "start a collective")
     summary = f"{doing} with {what} on the CPU, and NCCL takes only CUDA tensors"
     sites = [sources.site(ranks, frames), *_origin(ranks, misplaced, failure, sources)]
-    return finding("cpu-collective", summary, help, sites, [f"torch says {headline(failure)}"])
+    return finding("cpu-collective", summary, help, sites, [f"torch says {headline(failure)}"], blamed=ranks)
 
 
 def _duplicate_device(process: Process, failure: Failure, match: re.Match[str], sources: Sources) -> Finding:
-    contexts = process.gpus.get("context", {})
-    peers = process.world.ranks if process.world else {}
-    shared = next(
-        (
-            uuid
-            for uuid in contexts
-            for peer in peers.values()
-            if peer is not process and uuid in peer.gpus.get("context", {})
-        ),
-        None,
-    )
-    context = contexts.get(shared or "") or next(iter(contexts.values()), None)
-    # NCCL counts ranks within the group, which for a subgroup are not the job's.
-    sharing = [rank for rank, peer in peers.items() if shared in peer.gpus.get("context", {})]
-    ranks = sharing or [int(match[1]), int(match[2])]
+    # NCCL counts ranks within the group, which for a subgroup are not the job's, and from 2.30 on it names none.
+    ranks, context = _sharing(process)
+    ranks = ranks or [int(rank) for rank in match.groups() if rank] or [process.seat or 0]
     gpu = f"GPU {context.index if context.number is None else context.number}" if context else "one GPU"
     sites = [sources.site(ranks, failure.frames)]
     if context and context.frames and context.frames[:1] != failure.frames[:1]:
         sites.append(sources.site([process.seat or 0], context.frames, f"first used {gpu} here"))
     help = "give each rank its own GPU: call `torch.cuda.set_device(local_rank)` first, and use that device throughout"
-    return finding(
-        "duplicate-device", f"{wording.ranks(ranks)} share {gpu}, which NCCL refuses within a group", help, sites
-    )
+    shares = f"share {gpu}" if len(ranks) > 1 else "has peers that share a GPU"
+    summary = f"{wording.ranks(ranks)} {shares}, which NCCL refuses within a group"
+    return finding("duplicate-device", summary, help, sites, blamed=ranks * (len(ranks) > 1))
+
+
+def _sharing(process: Process) -> tuple[list[int], GpuRecord | None]:
+    """Every member gets the error. Which ranks use one GPU in their collectives, or else have a context on it?"""
+    for event in ("collective", "context"):
+        users: dict[str, dict[int, Process]] = {}
+        for rank, peer in process.world.ranks.items() if process.world else ():
+            for uuid in peer.gpus.get(event, {}):
+                users.setdefault(uuid, {})[rank] = peer
+        shared = [(uuid, peers) for uuid, peers in users.items() if len(peers) > 1]
+        if shared:
+            uuid, peers = min(shared, key=lambda pair: process.rank not in pair[1])
+            gpus = peers.get(process.rank or 0, next(iter(peers.values()))).gpus
+            return sorted(peers), gpus.get("context", {}).get(uuid) or gpus[event][uuid]
+    return [], next(iter(process.gpus.get("context", {}).values()), None)

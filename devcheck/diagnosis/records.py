@@ -80,6 +80,7 @@ class ProcessRecord(Record, tag="process"):
     pid: int
     started: float = 0  # like every time here, on its node's monotonic clock
     parent: int = 0
+    identity: str = ""  # see agent/identity.py
     program: tuple[str, ...] = ()
     python: str = ""
     seat: dict[str, str] = {}
@@ -98,7 +99,10 @@ class ChildRecord(Record, tag="child"):
 
 
 class UnwatchedRecord(Record, tag="unwatched"):
-    backend: str
+    """The job uses one of these, which the agent cannot follow."""
+
+    backend: str = ""
+    operator: str = ""
 
 
 class WorldRecord(Record, tag="world"):
@@ -116,7 +120,7 @@ class JoinedRecord(Record, tag="joined"):
 class GroupRecord(Record, tag="group"):
     id: int
     name: str
-    members: tuple[int, ...]
+    members: tuple[int, ...]  # not listed for the world
     backend: str
     timeout: float | None = None
 
@@ -126,6 +130,7 @@ class CreationRecord(Record, tag="creation"):
     lane: int
     operation: str
     spot: Spot
+    step: int = 0  # 0: its members meet; 1: NCCL connects them; 2: NCCL splits another group from this one
 
 
 class CallRecord(Record, tag="call"):
@@ -281,19 +286,53 @@ class Wait(Struct):
     timeout: float | None = None
     main: bool = True
     frames: Stack = ()
+    connecting: bool = False  # on NCCL: it waits for the peers' hosts to issue theirs, and not for completion
+
+
+class Launch(Struct):
+    """A kernel of NCCL's that is not known to be complete."""
+
+    tickets: list[Ticket]
+    after: list[int] = []  # the launches that it cannot start before, by their places in the list
+    observed: bool = False  # torch reports it as incomplete
+    running: bool = False  # all that came before it on its stream is seen to be complete
+    timeout: float | None = None
+    time: float = 0
+
+
+BlockedOn = Literal["", "stream", "device", "peers"]
+
+
+class Host(Struct):
+    """The main thread of a rank on NCCL, while it stands still."""
+
+    since: float = 0
+    behind: list[int] = []  # the launches that its stream waits for
+    launching: list[Ticket] = []  # what it is handing to NCCL
+    in_backward: bool = False
+    blocked_on: BlockedOn = ""  # as its Python frames or its native stack show; empty if it may only be slow
 
 
 class State(Struct):
-    """What a process is doing now. It is replaced, not appended."""
+    """What a process is doing now. It is overwritten, not appended."""
 
     beat: int
     operations: int  # issued so far: a state with another count than the records is out of date
     still_s: float = 0
     waits: list[Wait] = []
-    queued: list[Ticket] = []  # what its one CUDA stream waits for, oldest first
+    time: float = 0
+    launches: list[Launch] = []  # oldest first
+    host: Host | None = None
     joining: int | None = None
     helpers: list[str] = []  # the user's threads that are not waiting
     alarm: bool = False
     busy: bool = False
     frames: Stack = ()
     innermost: Frame | None = None
+
+    @property
+    def is_suspect(self) -> bool:
+        """It stands still with work on its GPU, and nothing shows yet that it waits for that."""
+        if self.host is None or self.host.blocked_on or any(wait.main and not wait.connecting for wait in self.waits):
+            return False
+        return bool(self.launches or self.host.launching)

@@ -54,6 +54,10 @@ def for_missing(call: Call, guard: Block | None) -> str:
         return "give every `send` a `recv` on its peer, with the same group and tag"
     if operation == "init_process_group":
         return "call `init_process_group()` on every rank before any returns, and start `world_size` processes"
+    if operation == "connect":
+        return "call `barrier()` on the group first, or pass `device_id=`: NCCL connects all members at its first use"
+    if operation == "split_group":
+        return "call `split_group()` on every rank of the parent group, members or not, and in the same order"
     if operation == "new_group":
         return "call `new_group()` on every rank of the job, members or not, with the same ranks and in the same order"
     if wording.runs_whole_loop(spot) and spot.within.startswith("EarlyStopping"):

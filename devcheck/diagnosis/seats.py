@@ -3,40 +3,63 @@
 from .job import Job
 from .world import Process, World
 
-_MEETING = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RESTART_COUNT")
+_MEETING = ("MASTER_ADDR", "MASTER_PORT")
 
 
 def holder(job: Job, world: World, rank: int) -> Process | None:
     if rank in world.ranks:
         return world.ranks[rank]
-    peers = list(world.ranks.values())
-    siblings = [each for each in job.processes if each not in peers and _launched_with(each, peers)]
-    seated = [each for each in siblings if each.seat == rank]
-    if not seated and _parent_waits(job, peers):
-        seated = [each for each in siblings if each.is_child and each.seat is None]
-    return next((each for each in seated if not each.is_over), seated[-1] if seated else None)
+    by_seat = world.remember(("seats", world), lambda: _candidates(job, world))
+    return by_seat.get(rank) or by_seat.get(None)
 
 
-def _launched_with(process: Process, peers: list[Process]) -> bool:
-    peer = next((each for each in peers if each.node == process.node), peers[0])
-    if process.node != peer.node:  # only its launcher can say that it belongs here
-        meeting = [[each.header.seat.get(name) for name in _MEETING] for each in (process, peer)]
-        seated = process.world is None and "TORCHELASTIC_RUN_ID" in process.header.seat
-        return seated and meeting[0] == meeting[1] and _program(process) == _program(peer)
-    same_job = (process.node, process.attempt, _program(process)) == (peer.node, peer.attempt, _program(peer))
-    if process.is_launcher or not same_job:
-        return False
-    if process.world is not None:  # a rank of an earlier group of these very processes
-        return any(each in process.world.ranks.values() for each in peers)
-    if any(process.header.parent == each.pid for each in peers):
-        return True
-    if process.header.parent != peer.header.parent:
-        return False
-    if "TORCHELASTIC_RUN_ID" in process.header.seat:
-        return process.header.seat["TORCHELASTIC_RUN_ID"] == peer.header.seat.get("TORCHELASTIC_RUN_ID")
-    # One parent may start several jobs in turn: a process that ended before this one began is not of it.
-    end = process.end or process.exit
-    return end is None or end.time >= min(each.header.started for each in peers if each.node == process.node)
+def _candidates(job: Job, world: World) -> dict[int | None, Process]:
+    """By seat, the first that is alive or else the last. Under None, a child that may be meant for any seat."""
+    peers = _Peers(world)
+    by_seat: dict[int | None, Process] = {}
+    any_child_may_be_it = _parent_waits(job, list(world.ranks.values()))
+    for process in job.processes:
+        has_seat = process.seat is not None or (process.is_child and any_child_may_be_it)
+        if has_seat and process not in peers.all and peers.were_launched_with(process):
+            known = by_seat.setdefault(process.seat, process)
+            by_seat[process.seat] = process if known.is_over else known
+    return by_seat
+
+
+class _Peers:
+    """The ranks that have come."""
+
+    def __init__(self, world: World) -> None:
+        self.all = set(world.ranks.values())
+        self._pids = {(each.node, each.pid) for each in self.all}
+        self._by_node: dict[str, Process] = {}
+        self._started: dict[str, float] = {}
+        self._shared_worlds: dict[World, bool] = {}
+        for each in world.ranks.values():
+            self._by_node.setdefault(each.node, each)
+            self._started[each.node] = min(each.header.started, self._started.get(each.node, each.header.started))
+
+    def were_launched_with(self, process: Process) -> bool:
+        peer = self._by_node.get(process.node) or next(iter(self._by_node.values()))
+        same_job = (process.attempt, _program(process)) == (peer.attempt, _program(peer))
+        if process.is_launcher or not same_job:
+            return False
+        if process.node != peer.node:  # only its launcher can say that it belongs here
+            meeting = [[each.header.seat.get(name) for name in _MEETING] for each in (process, peer)]
+            return process.world is None and "TORCHELASTIC_RUN_ID" in process.header.seat and meeting[0] == meeting[1]
+        if (earlier := process.world) is not None:  # a rank of an earlier group of these very processes
+            if earlier not in self._shared_worlds:
+                self._shared_worlds[earlier] = not self.all.isdisjoint(earlier.ranks.values())
+            return self._shared_worlds[earlier]
+        if (process.node, process.header.parent) in self._pids:
+            return True
+        if process.header.parent != peer.header.parent:
+            return False
+        if "TORCHELASTIC_RUN_ID" in process.header.seat:
+            return process.header.seat["TORCHELASTIC_RUN_ID"] == peer.header.seat.get("TORCHELASTIC_RUN_ID")
+        # One parent may start several jobs in turn: a process that ended before this one began is not of it.
+        end = process.end or process.exit
+        return end is None or end.time >= self._started[process.node]
 
 
 def _program(process: Process) -> str:

@@ -1,8 +1,10 @@
 """`unsynced-metric`, `replica-divergence` and `duplicate-data`: the job succeeds, with a wrong model."""
 
+from collections.abc import Mapping
+
 from . import wording
 from .findings import Finding, finding
-from .records import DecisionRecord, StepRecord
+from .records import DecisionRecord, StepRecord, WeightsRecord
 from .samples import Batches, Decisions, Series, Steps, Weights, differing
 from .source import Sources
 from .world import World
@@ -55,7 +57,10 @@ def _unsynced_metric(splits: list[dict[int, DecisionRecord]], sources: Sources) 
     what = f"`{first.key}`" if first.key else "the value passed to `ReduceLROnPlateau.step()`"
     help = "log it with `sync_dist=True`" if first.key else "average it over the ranks first, with `all_reduce`"
     site = sources.site(list(row), first.logged_at or first.frames)
-    return finding("unsynced-metric", f"{what} drives {drives}, and differs by rank: {values}", help, [site])
+    blamed = wording.minority({rank: f"{float(sample.value):.4g}" for rank, sample in row.items()})
+    return finding(
+        "unsynced-metric", f"{what} drives {drives}, and differs by rank: {values}", help, [site], blamed=blamed
+    )
 
 
 def _rates(row: dict[int, StepRecord]) -> str:
@@ -73,8 +78,9 @@ def _replica_divergence(series: Steps, row: dict[int, StepRecord], sources: Sour
     notes = [f"{wording.count(len(names), 'parameter')} of {len(first.names)} differed then"]
     if not follows_directly and already and series.last_equal is not None:
         notes.append(f"steps are sampled: the replicas still agreed after step {series.last_equal + 1}")
+    blamed = _odd_ones(row, names[0], "before" if already else "after")
     summary = f"the replicas of `{names[0]}` drift apart {when}: {cause}"
-    return finding("replica-divergence", summary, help, [sources.site(list(row), first.frames)], notes)
+    return finding("replica-divergence", summary, help, [sources.site(list(row), first.frames)], notes, blamed=blamed)
 
 
 def _unstepped(series: Weights, steps: list[Series], sources: Sources) -> Finding:
@@ -84,7 +90,15 @@ def _unstepped(series: Weights, steps: list[Series], sources: Sources) -> Findin
     if stepping := sorted({rank for each in steps for rank in each.ranks_ahead}):
         cause, help = f"only {wording.do(stepping, 'step')} the optimizer", "call `optimizer.step()` on every rank"
     summary = f"the replicas of `{differing(row, 'before')[0]}` drift apart in the first steps: {cause}"
-    return finding("replica-divergence", summary, help, [sources.site(list(row), next(iter(row.values())).frames)])
+    site = sources.site(list(row), next(iter(row.values())).frames)
+    return finding(
+        "replica-divergence", summary, help, [site], blamed=_odd_ones(row, differing(row, "before")[0], "before")
+    )
+
+
+def _odd_ones(row: Mapping[int, WeightsRecord], name: str, aspect: str) -> list[int]:
+    digests = {rank: getattr(each, aspect)[each.names.index(name)] for rank, each in row.items() if name in each.names}
+    return wording.minority(digests)
 
 
 def _cause(row: dict[int, StepRecord], name: str, outside_step: bool) -> tuple[str, str]:
@@ -137,4 +151,6 @@ def _duplicate_data(world: World, sources: Sources, final: bool) -> list[Finding
         summary += f", and so do {wording.ranks(others[0])}" + ", among others" * (len(others) > 1)
     help = "give each rank its own share: use a `DistributedSampler`, or shard or seed an iterable dataset by rank"
     notes = ["their inputs were identical at every step that was sampled, so the extra ranks add nothing"]
-    return [finding("duplicate-data", summary, help, [sources.site(list(twins), alike[twins])], notes)]
+    every_twin = {rank for ranks in alike for rank in ranks}
+    blamed = every_twin if len(every_twin) < len(world.ranks) else set()
+    return [finding("duplicate-data", summary, help, [sources.site(list(twins), alike[twins])], notes, blamed=blamed)]

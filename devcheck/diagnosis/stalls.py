@@ -3,50 +3,40 @@
 from msgspec.structs import replace
 
 from . import wording
+from .delays import NOTABLE_S, activity, late_ranks, place_of, waits_in
 from .findings import Finding, finding
 from .job import Job
-from .records import Stack
+from .needs import need
 from .seats import holder
 from .source import Sources
-from .waiting import need
-from .world import Operation, Process
+from .world import Process
 
 MOST_STACKS = 8
 
 
-def awaited(process: Process) -> Operation | None:
-    """The operation that a process waits for now."""
-    state = process.now
-    if state is None:
+def stall_finding(job: Job, after_s: float, sources: Sources) -> Finding | None:
+    waits = [wait for world in job.worlds for wait in waits_in(world).values() if wait.waited_s >= after_s]
+    if not waits:
         return None
-    operations = process.operations_of([*state.queued, *(ticket for wait in state.waits for ticket in wait.tickets)])
-    incomplete = (
-        next((each for each in operations if each.line.absent(each.position)), None) if len(operations) > 1 else None
-    )
-    return incomplete or (operations[-1] if operations and state.waits else None)
-
-
-def stall_finding(job: Job, after_s: float, silent: set[Process], sources: Sources) -> Finding | None:
-    long_waits = [each for each in job.processes if each.now and each.now.still_s >= after_s and each not in silent]
-    waiting = {process: operation for process in long_waits if (operation := awaited(process))}
-    if not waiting:
-        return None
-    first = next(iter(waiting.values()))
-    same = [each.rank for each in waiting.values() if (each.line, each.position) == (first.line, first.position)]
-    needed = need(first).ranks
-    summary = f"{wording.do(same, 'have')} waited over {after_s:g} s in {_activity(first)}"
+    first = max(waits, key=lambda wait: wait.waited_s)
+    operation, world = first.operation, first.operation.line.group.world
+    same = [wait.operation.rank for wait in waits if wait.operation[::2] == operation[::2]]
+    needed = need(operation).ranks
+    summary = f"{wording.do(same, 'have')} waited over {after_s:g} s in {activity(operation)}"
     summary += f" for {wording.ranks(needed)}" if needed else ""
     help = "the job runs on; if it should not be this slow, look at what the ranks that are not waiting do"
-    help = help if first.line.group.world.joined else _about_unstarted(job) or help
-    return _with_stacks(summary, help, list(first.line.group.world.ranks.values()), silent, sources)
+    help = help if world.joined else _about_unstarted(job) or help
+    return _with_stacks(summary, help, list(world.ranks.values()), late_ranks(job, first), sources)
 
 
-def timeout_finding(job: Job, timeout_s: float, silent: set[Process], sources: Sources) -> Finding:
+def deadline_finding(job: Job, timeout_s: float, sources: Sources) -> Finding:
     alive = [each for each in job.processes if each.runs_torch and not each.is_over and not each.is_launcher]
     summary = f"the job was still running after {timeout_s:g} s, and nothing proves that it was stuck"
     help = _about_unstarted(job) or "raise the timeout, or look at what the ranks that are not waiting do"
     shown = [each for each in alive if each.seat is not None] or alive
-    return replace(_with_stacks(summary, help, shown, silent, sources), severity="error")
+    waits = [wait for world in job.worlds for wait in waits_in(world).values() if wait.waited_s >= NOTABLE_S]
+    late = late_ranks(job, max(waits, key=lambda wait: wait.waited_s)) if waits else []
+    return replace(_with_stacks(summary, help, shown, late, sources), severity="error")
 
 
 def _about_unstarted(job: Job) -> str:
@@ -62,27 +52,10 @@ def _about_unstarted(job: Job) -> str:
     return ""
 
 
-def _activity(operation: Operation) -> str:
-    return wording.activity(operation.call, operation.line.group) if operation.call else "a collective"
-
-
-def _with_stacks(summary: str, help: str, processes: list[Process], silent: set[Process], sources: Sources) -> Finding:
-    places = {process.seat or 0: _place(process, process in silent) for process in processes}
+def _with_stacks(summary: str, help: str, processes: list[Process], late: list[int], sources: Sources) -> Finding:
+    places = {process.seat or 0: place_of(process) for process in processes}
     # The ranks that keep the others waiting come first.
     folded = sorted(wording.fold(places, lambda place: place), key=lambda side: side[1][1].startswith("waits"))
     notes = [f"{len(folded) - MOST_STACKS} more stacks are not shown"] if len(folded) > MOST_STACKS else []
-    return finding(
-        "stall", summary, help, [sources.site(ranks, *place) for ranks, place in folded[:MOST_STACKS]], notes
-    )
-
-
-def _place(process: Process, is_silent: bool) -> tuple[Stack, str]:
-    state = process.state
-    if process.is_over or state is None:
-        return (), "has exited" if process.is_over else "has not reported yet"
-    if is_silent:
-        return state.frames, "was last seen here; it is stopped, or holds the GIL"
-    if operation := awaited(process):
-        return state.frames, f"waits in {_activity(operation)}"
-    deeper = state.innermost and state.innermost not in state.frames[:1]
-    return state.frames, f"is in `{state.innermost.function}()`" if state.innermost and deeper else "is here"
+    sites = [sources.site(ranks, *place) for ranks, place in folded[:MOST_STACKS]]
+    return finding("stall", summary, help, sites, notes, blamed=late)

@@ -3,12 +3,13 @@
 from msgspec import Struct
 
 from . import wording
+from .delays import awaited
 from .job import Job
 from .lines import Call
+from .needs import need
+from .proof import Block
 from .source import Sources
-from .stalls import awaited
 from .verdict import Conclusion
-from .waiting import Block, need
 
 ROWS_BEFORE, ROWS_AFTER, MOST_LANES = 3, 2, 16
 
@@ -70,15 +71,16 @@ def _step(call: Call | None, sources: Sources) -> Step | None:
 def waits(job: Job, conclusions: list[Conclusion], sources: Sources) -> list[Waiting]:
     held = next((each.held for each in conclusions if each.held), None)
     if held is None:
-        operations = [operation for process in job.processes if (operation := awaited(process))]
+        operations = [wait.operation for process in job.processes if (wait := awaited(process))]
         held = {operation.rank: Block(operation, need(operation).ranks) for operation in operations}
-    places = {}
+    places, others = {}, {}
     for rank, (operation, on) in held.items():
         if call := operation.call:
             # In a clash, each side waits for the others to make its own call.
-            others = on or [
-                other for other, theirs in operation.line.row(operation.position).items() if theirs is not call
-            ]
-            places[rank] = (tuple(others), wording.activity(call, operation.line.group), _where(call, sources))
+            key = id(on) if on else (*operation[::2], id(call))
+            if key not in others:
+                row = operation.line.row(operation.position)
+                others[key] = frozenset(on or (other for other, theirs in row.items() if theirs is not call))
+            places[rank] = (others[key], wording.activity(call, operation.line.group), _where(call, sources))
     folded = wording.fold(places, lambda place: place)[:MOST_LANES]
-    return [Waiting(ranks, list(on), activity, where) for ranks, (on, activity, where) in folded]
+    return [Waiting(ranks, sorted(on), activity, where) for ranks, (on, activity, where) in folded]

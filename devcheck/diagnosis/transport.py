@@ -8,6 +8,7 @@ _TRANSPORT = re.compile(
     r"gloo/transport|Connection (closed|reset) by|Timed out (waiting|after)|DistNetworkError|DistStoreError"
     r"|ncclRemoteError|NCCL communicator was aborted|Watchdog caught collective|connectFullMesh|wait timeout after"
     r"|failed to pass monitoredBarrier|in monitoredBarrier|Operation timed out!|Failed to recv, got 0 bytes"
+    r"|is setting up NCCL communicator and retrieving|timed out in blocking wait"
 )
 
 

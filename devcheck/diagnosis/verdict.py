@@ -1,8 +1,9 @@
 """Puts the families together: one conclusion for each cause, the root cause first."""
 
+import math
 from dataclasses import dataclass, field
 
-from . import wording
+from . import delays, wording
 from .contexts import stray_contexts
 from .crashes import Death, crash_finding, death_of
 from .deadlocks import cycle_finding, find_cycle
@@ -12,12 +13,15 @@ from .findings import Finding
 from .job import Job, loosely_matched
 from .lines import Line
 from .membership import membership_finding
+from .needs import has_gone, need, role
 from .placement import placement_finding
+from .proof import Block
 from .seats import holder
 from .silent import silent_findings
 from .source import Sources
+from .timeouts import expiry, timeout_finding, transport_finding
 from .transport import is_transport_error
-from .waiting import Block, Standstill, has_gone, need, standstills
+from .waiting import Standstill, standstills
 from .world import Operation, Process, World
 
 MOST_CONCLUSIONS = 10
@@ -37,12 +41,13 @@ class Conclusion:
 class Verdict:
     conclusions: list[Conclusion] = field(default_factory=list)
     standstills: dict[World, Standstill] = field(default_factory=dict)
+    suspects: set[Process] = field(default_factory=set)  # stuck, if their hosts are waiting for their GPUs
 
 
 def diagnose(job: Job, sources: Sources, status: int | None = None) -> Verdict:
     """`status` is the command's, once it has ended."""
     job.check()
-    verdict = Verdict(standstills=standstills(job, sources))
+    verdict = Verdict([], *standstills(job, sources))
     if limit_met(job):  # whatever follows is its fallout
         return verdict
     claimed: set[Process] = set()
@@ -64,11 +69,10 @@ def diagnose(job: Job, sources: Sources, status: int | None = None) -> Verdict:
 
 def _restarted(job: Job, processes: list[Process]) -> bool:
     """Whether the launcher has begun another attempt, which the verdict is then about."""
-    first = processes[0]
-    return first.may_restart and any(
-        each.attempt > first.attempt and (each.node, each.header.parent) == (first.node, first.header.parent)
-        for each in job.processes
-    )
+    if "attempts" not in job.memo:
+        by_attempt = sorted(job.processes, key=lambda each: each.attempt)
+        job.memo["attempts"] = {(each.node, each.header.parent): each.attempt for each in by_attempt}
+    return any(job.memo["attempts"][each.node, each.header.parent] > each.attempt for each in processes)
 
 
 def _of_loners(job: Job, claimed: set[Process], sources: Sources) -> list[Conclusion]:
@@ -88,17 +92,24 @@ def _of_world(
         return _crashes(
             [each for each in deaths if not each.is_orderly and not each.is_transport_error], [], world, sources
         )
-    broken_off = _broken_off(job, world, deaths, set(blocks), status)
+    delays.track(job, world, blocks)
+    if expired := expiry(job, world, deaths):
+        deaths = [death for death in deaths if death.process not in expired.fallout or death.is_transport_error]
+    if expired and (expired.delay.late or expired.delay.blocks):  # what happened after it says no more than that
+        broken_off = dict(expired.delay.blocks)
+    else:
+        broken_off = _broken_off(job, world, deaths, set(blocks), status)
     held = {**broken_off, **blocks}
     clashes = _clashes(world, held)
     suspects = [*clashes, *(block.operation[::2] for block in held.values())]
     hidden = [death for line, position in dict.fromkeys(suspects) for death in _hidden_errors(world, line, position)]
-    awaited = {holder(job, world, rank) for block in held.values() for rank in block.on}
+    awaited = {holder(job, world, rank) for block in _distinct(held) for rank in block.on}
+    hiding = {each.process for each in hidden}
     causes = [
         death
         for death in {death.process: death for death in [*hidden, *deaths]}.values()
         if not death.is_transport_error and (not death.is_orderly or death.process in awaited)
-        if death.process in {each.process for each in hidden} or not _follows_from(death, clashes, held)
+        if death.process in hiding or not _follows_from(death, clashes, held)
     ]
     membership = membership_finding(world, sources)
     if membership and not hidden:
@@ -117,11 +128,23 @@ def _of_world(
     if not crashes and not explained and (hang := _hang(job, world, held, sources)):
         hang.rests_on_waits = not broken_off
         conclusions.append(hang)
+    elif not crashes and not explained and expired:
+        row = expired.delay.wait.operation[::2]
+        conclusions.append(Conclusion(timeout_finding(world, expired.delay, sources), world, row))
     if not crashes and not conclusions and (status is not None or all(each.is_over for each in seated)):
+        if broken := transport_finding(world, deaths, sources):
+            return [Conclusion(broken, world)]
         crashes = _crashes([death for death in deaths if not death.is_orderly][:1], [], world, sources)
     for conclusion in conclusions + crashes:
         conclusion.held = held
     return conclusions + crashes
+
+
+def _distinct(held: dict[int, Block]) -> list[Block]:
+    """Of the ranks that wait in one row for the same others, the lowest."""
+    return list(
+        {(block.operation[::2], id(block.on)): block for _, block in sorted(held.items(), reverse=True)}.values()
+    )
 
 
 def _divergence(job: Job, line: Line, position: int, sources: Sources) -> Conclusion:
@@ -133,17 +156,19 @@ def _clashes(world: World, held: dict[int, Block]) -> list[tuple[Line, int]]:
     found = [(line, clash.position) for line in world.lines.values() for clash in line.clashes]
     # Ranks can clash in a row that a third has not reached.
     frontier = {(line, line.checked) for line in world.lines.values() if line.kind == "collective"}
+    fresh: dict[Line, int] = {}
     for line, position in frontier | {block.operation[::2] for block in held.values()}:
         unseen = position >= line.checked and not line.clashes and not loosely_matched(line)
-        if unseen and line.conflict_at(position) and all(line is not known for known, _ in found):
-            found.append((line, position))
-    return found
+        if unseen and line.conflict_at(position):
+            fresh[line] = min(position, fresh.get(line, position))
+    return found + list(fresh.items())
 
 
 def _broken_off(job: Job, world: World, deaths: list[Death], blocked: set[int], status: int | None) -> dict[int, Block]:
     """Waits that nobody answered and that are over: the rank raised, was killed, or its backend let it pass."""
     dead = {death.process for death in deaths}
     found: dict[int, Block] = {}
+    answers: dict[tuple, tuple[tuple[int, ...], bool]] = {}
     for rank, process in world.ranks.items():
         # A wait that raised is the program's own affair if it then runs to a good end.
         if process.failed and process.world is world:
@@ -153,11 +178,13 @@ def _broken_off(job: Job, world: World, deaths: list[Death], blocked: set[int], 
         else:
             operations = []
         for operation in operations:
-            needed = need(operation).ranks
-            gone = tuple(other for other in needed if _went_first(job, operation.line, other, process))
-            peers_held = all(
-                other in blocked or (other in world.ranks and world.ranks[other].failed) for other in needed
-            )
+            needed, key = need(operation).ranks, (role(operation), process.timed_out)
+            if key not in answers:
+                answers[key] = (
+                    tuple(other for other in needed if _went_first(job, operation.line, other, process)),
+                    all(other in blocked or (other in world.ranks and world.ranks[other].failed) for other in needed),
+                )
+            gone, peers_held = answers[key]
             if gone or (process.failed and (peers_held if needed else operation.line.conflict_at(operation.position))):
                 found.setdefault(rank, Block(operation, gone or needed))
     return found
@@ -171,7 +198,9 @@ def _went_first(job: Job, line: Line, rank: int, waiter: Process) -> bool:
 
 def _unanswered(world: World, process: Process, rank: int) -> list[Operation]:
     last_waits = process.state.waits if process.state and not process.exit else []
+    launches = process.state.launches if process.state and not process.exit else []
     waited = process.operations_of(ticket for wait in last_waits for ticket in wait.tickets)
+    waited += process.operations_of(ticket for launch in launches if launch.observed for ticket in launch.tickets)
     lines = [line for line, _ in process.lanes.values() if line.group.world is world and line.kind == "collective"]
     firsts = [Operation(line, rank, line.checked) for line in lines if line.broken_at is None]
     synchronous = [each for each in firsts if each.call and each.call.signature.sync]
@@ -220,9 +249,18 @@ def _follows_from(death: Death, clashes: list[tuple[Line, int]], held: dict[int,
 def _killed_first(death: Death, held: dict[int, Block]) -> bool:
     """A rank that is killed while it waits is the cause, unless the rank that it waited for had gone before."""
     block = held[death.process.rank or 0]
-    peers = [block.operation.line.group.world.ranks.get(rank) for rank in block.on]
-    ends = [peer.crash or peer.exit or peer.end for peer in peers if peer and peer.node == death.process.node]
-    return bool(ends) and all(end is not None and end.time > death.time for end in ends)
+    world = block.operation.line.group.world
+    firsts, _ = world.remember(("first ends", id(block.on)), lambda: (_first_ends(world, block.on), block.on))
+    return firsts.get(death.process.node, -math.inf) > death.time
+
+
+def _first_ends(world: World, ranks: tuple[int, ...]) -> dict[str, float]:
+    """By node, as each has its own clock. It is minus infinity while one of them lives."""
+    firsts: dict[str, float] = {}
+    for peer in filter(None, map(world.ranks.get, ranks)):
+        end = peer.crash or peer.exit or peer.end
+        firsts[peer.node] = min(end.time if end else -math.inf, firsts.get(peer.node, math.inf))
+    return firsts
 
 
 def _crashes(deaths: list[Death], waiters: list[int], world: World | None, sources: Sources) -> list[Conclusion]:
@@ -246,7 +284,7 @@ def _hang(job: Job, world: World, held: dict[int, Block], sources: Sources) -> C
         line, _, position = cycle[0].operation
         return Conclusion(cycle_finding(cycle, held, sources), world, (line, position))
     # The others only wait for the ranks that wait for one that has gone.
-    roots = [block.operation for block in held.values() if any(_is_root(job, block, rank, held) for rank in block.on)]
+    roots = [block.operation for block in _distinct(held) if any(_is_root(job, block, rank, held) for rank in block.on)]
     first = min(roots, key=lambda operation: (operation.position, operation.rank), default=None)
     return _divergence(job, first.line, first.position, sources) if first else None
 

@@ -44,7 +44,7 @@ def do(numbers: Iterable[int], verb: str) -> str:
 def _conjugate(phrase: str, count: int) -> str:
     verb, space, rest = phrase.partition(" ")
     if count == 1:
-        irregular = {"are": "is", "have": "has", "do": "does", "go": "goes"}
+        irregular = {"are": "is", "were": "was", "have": "has", "do": "does", "go": "goes"}
         verb = irregular.get(verb) or verb + ("es" if verb.endswith(("ss", "ch", "sh")) else "s")
     return verb + space + rest
 
@@ -64,6 +64,13 @@ def fold(by_rank: Mapping[int, T], key: Callable[[T], Hashable]) -> list[tuple[l
     for rank, value in sorted(by_rank.items()):
         folded.setdefault(key(value), ([], value))[0].append(rank)
     return sorted(folded.values(), key=lambda side: len(side[0]))
+
+
+def minority(by_rank: Mapping[int, Hashable]) -> list[int]:
+    """The ranks that differ from the largest side. In a tie there are none."""
+    *others, (largest, _) = fold(by_rank, lambda value: value)
+    is_tie = bool(others) and len(others[-1][0]) == len(largest)
+    return [] if is_tie else [rank for ranks, _ in others for rank in ranks]
 
 
 def called(spot: Spot) -> str:
@@ -86,6 +93,8 @@ def activity(call: Call, group: Group | None = None) -> str:
         peer = "any rank" if signature.peer is None else f"rank {signature.peer}"
         text = f"{operation} {'to' if signature.operation == 'send' else 'from'} {peer}"
         text += f" with tag {signature.tag}" if signature.tag else ""
+    elif signature.operation == "connect":
+        text = f"{called(spot) or 'a call'}, the first use of an NCCL group"
     elif spot.purpose == "step":
         text = f"{operation} in another training step"
     elif runs_whole_loop(spot) and spot.within:
@@ -93,8 +102,12 @@ def activity(call: Call, group: Group | None = None) -> str:
     else:
         text = called(spot) or operation
     if group and group is not group.world.whole and signature.operation not in ("send", "recv"):
-        text += f" {'for' if signature.operation == 'new_group' else 'on the group of'} {ranks(group.members)}"
+        text += f" {'for' if signature.operation == 'new_group' else 'on the group of'} {_members(group)}"
     return text
+
+
+def _members(group: Group) -> str:
+    return group.world.remember(("members", group), lambda: ranks(group.members))
 
 
 def runs_whole_loop(spot: Spot) -> bool:

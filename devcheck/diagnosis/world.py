@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from . import records as r
 from .lines import Call, Group, Line
 from .samples import Series
+
+if TYPE_CHECKING:
+    from .delays import Delay
+
+T = TypeVar("T")
 
 _LOOPBACK = ("localhost", "127.", "::1", "[::1]")
 
@@ -35,6 +40,8 @@ class Process:
     rank: int | None = None
     operations: int = 0
     state: r.State | None = None
+    quiet_since: float = 0  # it has issued nothing since then
+    is_silent: bool = False  # its agent no longer reports
     crash: r.CrashRecord | None = None
     exit: r.ExitRecord | None = None
     end: r.EndedRecord | None = None
@@ -83,11 +90,18 @@ class Process:
 
     @property
     def attempt(self) -> int:
+        """The same on every node."""
+        told = self.setting("DEVCHECK_ROUND")
+        return self.restarts if told is None else told
+
+    @property
+    def restarts(self) -> int:
+        """Those that its own launcher has spent."""
         return self.setting("TORCHELASTIC_RESTART_COUNT") or 0
 
     @property
     def may_restart(self) -> bool:
-        return (self.setting("TORCHELASTIC_MAX_RESTARTS") or 0) > self.attempt
+        return (self.setting("TORCHELASTIC_MAX_RESTARTS") or 0) > self.restarts
 
     @property
     def now(self) -> r.State | None:
@@ -106,10 +120,13 @@ class World:
     place: tuple[str, int]
     host: str
     size: int
+    memo: dict[object, Any] = field(default_factory=dict)  # its job empties this at each change
     ranks: dict[int, Process] = field(default_factory=dict)
     sizes: dict[int, int] = field(default_factory=dict)  # as each rank has it
     joined: bool = False
     groups: dict[tuple[str, tuple[int, ...]], Group] = field(default_factory=dict)
+    namesakes: dict[str, list[Group]] = field(default_factory=dict)
+    delays: dict[tuple[Line, int], Delay] = field(default_factory=dict)  # the latest long waits, by row
     lines: dict[tuple, Line] = field(default_factory=dict)
     series: dict[tuple[Group, str], Series] = field(default_factory=dict)
     exempt: set[tuple[Group, int]] = field(default_factory=set)
@@ -120,23 +137,39 @@ class World:
     def group(self, name: str, members: tuple[int, ...]) -> Group:
         if (name, members) not in self.groups:
             self.groups[name, members] = Group(self, name, members)
+            self.namesakes.setdefault(name, []).append(self.groups[name, members])
         return self.groups[name, members]
+
+    def remember(self, key: object, compute: Callable[[], T]) -> T:
+        """For an answer that takes a pass over the ranks, and that each of them asks for."""
+        if key not in self.memo:
+            self.memo[key] = compute()
+        return self.memo[key]
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether every rank's records are read."""
+        return len(self.ranks) == self.size
 
     @property
     def blind(self) -> bool:
-        return any(process.blind for process in self.ranks.values())
+        return self.remember(("blind", self), lambda: any(process.blind for process in self.ranks.values()))
 
     def is_local(self, rank: int) -> bool:
         """Whether a rank runs on a node whose records are read."""
-        placed = False
-        for seen, process in self.ranks.items():
-            local_rank, local_size = process.setting("LOCAL_RANK"), process.setting("LOCAL_WORLD_SIZE")
-            if local_rank is not None and local_size is not None:
-                placed = True
-                if 0 <= rank - (seen - local_rank) < local_size:
-                    return True
+        return rank in self.remember(("local", self), self._local_ranks)
+
+    def _local_ranks(self) -> Container[int]:
+        nodes = {
+            range(rank - local_rank, rank - local_rank + local_size)
+            for rank, process in self.ranks.items()
+            if (local_rank := process.setting("LOCAL_RANK")) is not None
+            and (local_size := process.setting("LOCAL_WORLD_SIZE")) is not None
+        }
         by_scheduler = any("SLURM_PROCID" in process.header.seat for process in self.ranks.values())
-        return not placed and not by_scheduler and (self.host.startswith(_LOOPBACK) or not self.host)
+        if not nodes and not by_scheduler and (self.host.startswith(_LOOPBACK) or not self.host):
+            return range(self.size)
+        return {rank for node in nodes for rank in node}
 
     def line(self, group: Group, kind: str, members: tuple[int, ...], on_stream: bool = False, tag: int = 0) -> Line:
         key = (group, kind, members if kind == "channel" else (), on_stream, tag)

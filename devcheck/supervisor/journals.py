@@ -1,24 +1,30 @@
 """Reads the processes' record files as they grow, and the user's source files that they name."""
 
 import contextlib
+import io
 import os
 import re
 import sys
 import time
 import tokenize
-from dataclasses import dataclass
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
 import msgspec
 import psutil
 
+from ..agent import identity
 from ..diagnosis import records as r
+from ..diagnosis import wording
 from ..diagnosis.job import Job
 from ..diagnosis.source import Sources
 from ..diagnosis.world import Process
 
 CHUNK_BYTES = 1 << 20
+STATE_BYTES = 1 << 20  # asking for its size would make NFS write it out
 MOST_SOURCE_BYTES = 4 << 20
 
 _decode_records = msgspec.json.Decoder(r.AnyRecord).decode_lines
@@ -34,6 +40,8 @@ class Journal:
     process: Process | None = None
     offset: int = 0
     finished: bool = False
+    files: dict[str, BinaryIO] = field(default_factory=dict)  # open ones, by suffix
+    blocked: tuple[float | None, r.BlockedOn] = (None, "")  # what its native stack showed, in which still spell
 
     def read(self, file: BinaryIO, job: Job, end: int = sys.maxsize) -> None:
         """Whole lines only: the writer may be in the middle of one."""
@@ -44,7 +52,7 @@ class Journal:
             self.offset += len(whole)
             records = _decode_records(whole)
             if records and isinstance(records[0], r.ProcessRecord):
-                self.process = job.add(records[0], self.node)
+                self.process = job.add(records[0], self.node or _node_of(records[0]))
             if self.process:
                 job.read(self.process, records)
             if len(whole) < len(chunk):
@@ -55,17 +63,18 @@ class Journals:
     def __init__(self, folder: Path, job: Job, sources: Sources) -> None:
         self.folder, self.job, self.sources = folder, job, sources
         self._journals: dict[str, Journal] = {}
+        self._listed: set[str] = set()
 
     def poll(self) -> None:
         names = sorted(os.listdir(self.folder), key=lambda name: name.partition("-")[2])
         for name in names:
             stem, _, suffix = name.partition(".")
             if suffix in ("jsonl", "lost") and stem not in self._journals:
-                self._journals[stem] = Journal(
-                    os.path.join(self.folder, stem), "", _handle(int(stem.partition("-")[0]))
-                )
+                self._journals[stem] = Journal(os.path.join(self.folder, stem))
             if suffix == "lost":
                 self._give_up(self._journals[stem])
+        # A shared folder remembers for up to a minute that a name did not exist, so only listed files are opened.
+        self._listed = {os.path.join(self.folder, name) for name in names}
         for journal in self._journals.values():
             if not journal.finished:
                 self._advance(journal)
@@ -73,30 +82,75 @@ class Journals:
             self.sources.texts[file] = read_source(file)
 
     def _advance(self, journal: Journal) -> None:
-        # In this order, the records hold all that the process did before its death or its state.
-        dead, state = not is_alive(journal.handle), _state(journal.stem)
-        try:
+        if journal.process is None:
             self._read(journal)
-        except (OSError, msgspec.MsgspecError, LookupError):
-            self._give_up(journal)
-        if process := journal.process:
-            if state:
-                self.job.observe(process, state)
-            if dead:
-                frames = self._fault_frames(journal.stem)
-                self.job.ended(process.node, r.EndedRecord(process.pid, time.monotonic(), frames=frames))
-        journal.finished = dead
+        process = journal.process
+        if process is None:
+            return
+        # In this order, the records hold all that the process did before its death or its state.
+        dead, state = not process.node and not is_alive(journal.handle), self._state(journal)
+        self._read(journal)
+        if state:
+            if state.host and state.host.since == journal.blocked[0]:
+                state.host.blocked_on = state.host.blocked_on or journal.blocked[1]
+            self.job.observe(process, state)
+        if dead:
+            self.job.ended("", r.EndedRecord(process.pid, time.monotonic(), frames=self._fault_frames(journal.stem)))
+            journal.finished = True
+            while journal.files:
+                journal.files.popitem()[1].close()
 
     def _read(self, journal: Journal) -> None:
-        if journal.process and journal.process.blind and not os.path.exists(journal.stem + ".jsonl"):
+        if journal.stem + ".jsonl" not in self._listed:
             return
-        with open(journal.stem + ".jsonl", "rb") as file:
-            journal.read(file, self.job)
+        try:
+            with self._opened(journal, ".jsonl") as file:
+                journal.read(file, self.job)
+        except (OSError, msgspec.MsgspecError, LookupError):
+            self._give_up(journal)
+        if journal.process and not journal.process.node and journal.handle is None:
+            journal.handle = _handle(journal.process.header)
+
+    def _state(self, journal: Journal) -> r.State | None:
+        if journal.stem + ".now" in self._listed:
+            with contextlib.suppress(OSError), self._opened(journal, ".now") as file:
+                return read_state(file)
+        return None
+
+    @contextlib.contextmanager
+    def _opened(self, journal: Journal, suffix: str) -> Iterator[BinaryIO]:
+        """On NFS each opening asks the server, which only a file from another node needs."""
+        if suffix not in journal.files:
+            journal.files[suffix] = open(journal.stem + suffix, "rb")  # noqa: SIM115
+        try:
+            yield journal.files[suffix]
+        finally:
+            if journal.process is None or journal.process.node:
+                journal.files.pop(suffix).close()
 
     def _give_up(self, journal: Journal) -> None:
+        if journal.process is None:
+            with contextlib.suppress(OSError, msgspec.MsgspecError), open(journal.stem + ".lost", "rb") as file:
+                journal.read(io.BytesIO(file.readline()), self.job)
         pid = int(os.path.basename(journal.stem).partition("-")[0])
         journal.process = journal.process or self.job.add(r.ProcessRecord(pid))
         journal.process.blind = True
+        journal.handle = journal.handle or (None if journal.process.node else _handle(journal.process.header))
+
+    def end_elsewhere(self) -> None:
+        """The command has ended, and with it the ranks that it started on other nodes."""
+        self.poll()
+        unended = [each.process for each in self.local() if each.process and each.process.node]
+        unended = [each for each in unended if not each.is_over and each.runs_torch]
+        if any(each.crash for each in self.job.processes):  # so these died first, or were ended for that
+            for process in unended:
+                last_heard = process.state.time if process.state else process.header.started
+                self.job.ended(process.node, r.EndedRecord(process.pid, last_heard))
+        elif unended:
+            who = wording.ranks(each.seat or 0 for each in unended)
+            self.job.notices[f"devcheck cannot tell how {who} ended on another node: run `srun devcheck watch …`"] = (
+                None
+            )
 
     def local(self) -> list[Journal]:
         return list(self._journals.values())
@@ -115,9 +169,17 @@ class Journals:
         return next((_fault(each.stem) for each in self._journals.values() if each.process is process), "")
 
 
-def _handle(pid: int) -> psutil.Process | None:
+def _node_of(header: r.ProcessRecord) -> str:
+    """Empty for a process whose PID means the same to devcheck. `srun` starts ranks elsewhere too."""
+    system = header.identity.rpartition("/")[0]
+    return "" if system == identity.system() else system
+
+
+def _handle(header: r.ProcessRecord) -> psutil.Process | None:
+    """Only for the very process that wrote these records: its PID may be another's by now."""
     with contextlib.suppress(psutil.Error):
-        return psutil.Process(pid)
+        handle = psutil.Process(header.pid)
+        return handle if header.identity and identity.of_process(header.pid) == header.identity else None
     return None
 
 
@@ -130,10 +192,10 @@ def is_alive(handle: psutil.Process | None) -> bool:
     return False
 
 
-def _state(stem: str) -> r.State | None:
-    with contextlib.suppress(OSError, msgspec.MsgspecError), open(stem + ".now", "rb") as file:
-        return _decode_state(file.read())
-    return None
+def read_state(file: BinaryIO) -> r.State | None:
+    """None while the agent is writing over it."""
+    line = os.pread(file.fileno(), STATE_BYTES, 0).partition(b"\n")[0]
+    return _decode_state(line[8:]) if line[:8] == b"%08x" % zlib.crc32(line[8:]) and line[8:] else None
 
 
 def _fault(stem: str) -> str:

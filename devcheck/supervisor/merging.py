@@ -11,7 +11,7 @@ from ..diagnosis.verdict import diagnose
 from ..errors import DevcheckError
 from ..report.run import Outcome, Run
 from . import folder
-from .nodes import Peer, saved_sources
+from .manifests import Peer, saved_sources
 
 
 def merged(folders: list[Path]) -> Run:

@@ -1,89 +1,34 @@
 """Several nodes, meeting in a shared folder.
 
-NFS promises only that a file which one client has flushed is whole for a client that opens it afterwards, and that a
-rename is atomic. So each file has one writer, and a node tells the others how far its records are flushed in a
-manifest that it replaces. No time stamp is compared: a node is alive while the count in its manifest goes up.
+One of them leads: it reads every node's records, and publishes the verdict. The others read only its manifest, so the
+traffic grows with the number of nodes and not with its square.
 """
 
 import contextlib
 import os
 import socket
 import time
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
 
 from ..diagnosis import wording
+from ..diagnosis.delays import awaited
 from ..diagnosis.findings import Finding, Site, finding
-from ..diagnosis.job import Job
-from ..diagnosis.records import EndedRecord, State
-from ..diagnosis.source import Sources
-from ..diagnosis.world import Process
-from ..errors import DevcheckError
+from ..diagnosis.world import Process, World
 from . import folder
 from .journals import Journal, Journals
+from .manifests import MANIFEST, SOURCES, Entry, Manifest, Meeting, Peer, Summary
+from .roster import Roster
 
-MANIFEST, SOURCES = "node.json", "sources.json"
-PUBLISH_EVERY_S = 0.2
-VANISHED_S = 4.0
-
-Meeting = tuple[str, str, int]  # the host, place and size of a job
-
-
-class Entry(msgspec.Struct):
-    flushed_bytes: int
-    state: State | None = None
-    end: EndedRecord | None = None
-    blind: bool = False
+CALM_S, URGENT_S = 1.0, 0.05  # between manifests
+READ_EVERY_S = 0.5
+# A wait that begins is worth an early manifest. Many jobs have one in every step, so their number is limited.
+MOST_EARLY, EARLY_PER_S = 3, 0.25
 
 
-class Manifest(msgspec.Struct):
-    beat: int
-    host: str
-    folder: str  # where the command ran
-    meetings: list[Meeting]
-    journals: dict[str, Entry]
-    finished: bool = False
-    proved: list[Finding] = []  # what this node ends its ranks for, published before it does
-
-
-@dataclass
-class Peer:
-    """Another node's run folder."""
-
-    folder: Path
-    manifest: Manifest | None = None
-    changed_at: float = 0
-    journals: dict[str, Journal] = field(default_factory=dict)
-
-    @property
-    def processes(self) -> list[Process]:
-        return [journal.process for journal in self.journals.values() if journal.process]
-
-    def refresh(self) -> None:
-        with contextlib.suppress(OSError, msgspec.MsgspecError, DevcheckError):  # stale, or not there yet
-            manifest = msgspec.json.decode(folder.read_inside(self.folder / MANIFEST), type=Manifest)
-            if self.manifest is None or manifest.beat != self.manifest.beat:
-                self.manifest, self.changed_at = manifest, time.monotonic()
-
-    def read_into(self, job: Job) -> None:
-        for stem, entry in self.manifest.journals.items() if self.manifest else ():
-            journal = self.journals.setdefault(
-                stem, Journal(str(self.folder / "records" / Path(stem).name), str(self.folder))
-            )
-            if journal.offset < entry.flushed_bytes and not entry.blind:
-                with contextlib.suppress(OSError), folder.open_inside(Path(journal.stem + ".jsonl")) as file:
-                    journal.read(file, job, entry.flushed_bytes)
-            if journal.process and (entry.blind or journal.offset >= entry.flushed_bytes):
-                journal.process.blind |= entry.blind
-                if entry.state:
-                    job.observe(journal.process, entry.state)
-                if entry.end:
-                    job.ended(journal.node, entry.end)
-
-    def is_silent(self) -> bool:
-        return bool(self.manifest and not self.manifest.finished and time.monotonic() - self.changed_at > VANISHED_S)
+def _local_ranks(world: World) -> int:
+    return world.remember(("here", world), lambda: sum(not each.node for each in world.ranks.values()))
 
 
 def meetings(processes: list[Process]) -> set[Meeting]:
@@ -91,7 +36,7 @@ def meetings(processes: list[Process]) -> set[Meeting]:
     found = set()
     for process in processes:
         world, seat, size = process.world, process.header.seat, process.setting("WORLD_SIZE")
-        if world and sum(each.node == process.node for each in world.ranks.values()) < world.size:
+        if world and _local_ranks(world) < world.size:
             found.add((world.host, world.place[0], world.size))
         elif not world and size and size > (process.setting("LOCAL_WORLD_SIZE") or size):
             found.add((seat.get("MASTER_ADDR", ""), f"port {seat.get('MASTER_PORT')}", size))
@@ -101,80 +46,129 @@ def meetings(processes: list[Process]) -> set[Meeting]:
 class Nodes:
     def __init__(self, run_folder: Path, journals: Journals, enabled: bool) -> None:
         self._folder, self._journals, self._job = run_folder, journals, journals.job
-        self._enabled, self._finished = enabled, False
-        self.peers: list[Peer] = []
-        self._beat, self._published_at = 0, 0.0
-        self._proved: list[Finding] = []
-        self._meetings: set[Meeting] = set()
-        self._entries: dict[str, Entry] = {}
-        self._candidates: dict[str, Peer] = {}
-        # A folder from before counts only once its manifest is seen to change: it may be an earlier job's.
-        self._beats_at_start = {name: peer.manifest.beat for name, peer in self._others().items() if peer.manifest}
+        self._roster = Roster(run_folder) if enabled else None
+        self.own = Manifest(0, socket.gethostname(), os.getcwd(), [], {})
+        self.leader: Peer | None = None  # None while this node leads
+        self.peers: list[Peer] = []  # whose records are read
+        self._published_at = self._read_at = 0.0
+        self._events: object = None
+        self._waits: object = None
+        self._early = float(MOST_EARLY)
 
-    def _others(self) -> dict[str, Peer]:
-        with contextlib.suppress(OSError):
-            for name in (
-                set(os.listdir(self._folder.parent) if self._enabled else ())
-                - {self._folder.name}
-                - self._candidates.keys()
-            ):
-                self._candidates[name] = Peer(self._folder.parent / name)
-        for peer in self._candidates.values():
-            if not (peer.manifest and peer.manifest.finished):
-                peer.refresh()
-        return self._candidates
+    @property
+    def led(self) -> Manifest | None:
+        """The leader's manifest, once it has a verdict for this job."""
+        manifest = self.leader and self.leader.is_of_this_job and self.leader.manifest
+        return manifest if manifest and manifest.summary else None
 
-    def exchange(self, frozen: bool, now: bool = False) -> None:
+    def _local(self) -> list[Process]:
+        return [each.process for each in self._journals.local() if each.process and not each.process.node]
+
+    def exchange(self, frozen: bool) -> None:
         """Once `frozen`, the job is being ended from outside, and its further records would mislead."""
-        if not self._enabled or (not now and time.monotonic() - self._published_at < PUBLISH_EVERY_S):
+        local = self._local()
+        found = meetings([each for each in local if not _is_standalone(each)]) if self._roster else set()
+        is_new = not found <= set(self.own.meetings)
+        self.own.meetings = sorted({*self.own.meetings, *found})
+        if self._roster is None or not self.own.meetings:
             return
-        self._published_at = time.monotonic()
-        local = [each for each in self._job.processes if not each.node]
-        self._meetings |= meetings([each for each in local if not _is_standalone(each)])
-        if self._meetings:
-            self.publish(frozen=frozen)
-            self.read_peers()
+        waits = [(each.pid, each.operations) for each in local if awaited(each)]
+        if is_new or self._is_due(local, waits):
+            self.publish(frozen)
+            seats = [each.seat if each.seat is not None else each.setting("SLURM_PROCID") for each in local]
+            for meeting in self.own.meetings:
+                self._roster.sign_in(meeting, min((seat for seat in seats if seat is not None), default=0))
+        is_alert = waits or self.own.urgent or self.own.finished
+        if time.monotonic() - self._read_at >= (URGENT_S if is_alert else READ_EVERY_S):
+            self._read(self._roster)
 
-    def read_peers(self) -> None:
-        for name, peer in self._others().items() if self._meetings else ():
-            manifest = peer.manifest
-            is_alive = manifest and manifest.beat != self._beats_at_start.get(name)
-            if manifest and is_alive and peer not in self.peers and self._meetings & set(manifest.meetings):
-                self.peers.append(peer)
-                self._job.spans_nodes = True
+    def _is_due(self, local: list[Process], waits: list[tuple[int, int]]) -> bool:
+        idle_s = time.monotonic() - self._published_at
+        blocked = [
+            each.state and each.state.host and each.state.host.blocked_on for each in local if each in self.suspects
+        ]
+        events = ([(each.is_over, each.crash is None) for each in local], blocked)
+        if idle_s >= CALM_S or (idle_s >= URGENT_S and (events != self._events or (self.led and self.led.urgent))):
+            self._early = min(MOST_EARLY, self._early + idle_s * EARLY_PER_S)
+        elif waits and waits != self._waits and self._early >= 1 and self.leader:
+            self._early += idle_s * EARLY_PER_S - 1
+        else:
+            return False
+        self._events, self._waits = events, waits
+        return True
+
+    @property
+    def suspects(self) -> set[Process]:
+        """This node's ranks whose native stacks the leader asks for."""
+        wanted = set(self.led.suspects if self.led else ())
+        return {each for each in self._local() if each.rank in wanted} if wanted else set()
+
+    def _read(self, roster: Roster) -> None:
+        self._read_at = time.monotonic()
+        if self.leader is None or self.leader.has_left or not roster.is_first(self.leader):
+            roster.update()
+        last = self.leader
+        if last:
+            last.refresh()
+        if last and last.manifest and last.manifest.closed and last.is_of_this_job:
+            roster.vouch_for(last.manifest.peers)
+            if self.own.finished or last.manifest.proved:  # its last verdict is this node's too
+                return
+        if not (last and last.is_of_this_job and roster.is_first(last) and not last.has_left):
+            self.leader = roster.leader()
+        self.peers = [] if self.leader else roster.everyone()
         for peer in self.peers:
+            self._job.spans_nodes = True
             peer.read_into(self._job)
 
-    def publish(self, proved: list[Finding] | None = None, finished: bool = False, frozen: bool = False) -> None:
-        if not self._meetings:
-            return
-        finished = self._finished = finished or self._finished
-        if not frozen:
-            self._entries = {Path(each.stem).name: self._entry(each) for each in self._journals.local() if each.process}
-        self._beat, self._proved = self._beat + 1, proved or self._proved
-        manifest = Manifest(
-            self._beat, socket.gethostname(), os.getcwd(), sorted(self._meetings), self._entries, finished, self._proved
+    def lead(self, summary: Summary, urgent: bool, suspects: list[int], frozen: bool) -> None:
+        """Tell the others at once if the verdict, or what it needs of them, has changed."""
+        own = self.own
+        is_news = (own.summary and own.summary.findings, own.urgent, own.suspects) != (
+            summary.findings,
+            urgent,
+            suspects,
         )
+        own.summary, own.urgent, own.suspects = summary, urgent, suspects
+        if is_news:
+            self.publish(frozen)
+
+    def publish(self, frozen: bool) -> None:
+        own = self.own
+        if not own.meetings:
+            return
+        if not frozen:
+            own.journals = {Path(each.stem).name: self._entry(each) for each in self._journals.local() if each.process}
+        own.beat, self._published_at = own.beat + 1, time.monotonic()
         with contextlib.suppress(OSError):  # the others then say that this node has stopped reporting
-            if finished:
-                folder.write_private(self._folder / SOURCES, msgspec.json.encode(self._journals.sources.texts))
-            folder.write_private(self._folder / f"{MANIFEST}.next", msgspec.json.encode(manifest))
+            folder.write_private(self._folder / f"{MANIFEST}.next", msgspec.json.encode(own))
             os.replace(self._folder / f"{MANIFEST}.next", self._folder / MANIFEST)
+
+    def close(self, frozen: bool) -> None:
+        if self.own.meetings:
+            with contextlib.suppress(OSError):
+                folder.write_private(self._folder / SOURCES, msgspec.json.encode(self._journals.sources.texts))
+        self.own.finished = self.own.closed = True
+        self.own.peers = [peer.folder.name for peer in self.peers]
+        self.publish(frozen)
 
     def _entry(self, journal: Journal) -> Entry:
         assert journal.process
-        known = self._entries.get(Path(journal.stem).name)
+        known = self.own.journals.get(Path(journal.stem).name)
         if known is None or known.flushed_bytes < journal.offset:
             with contextlib.suppress(OSError), open(journal.stem + ".jsonl", "rb") as file:
                 os.fsync(file)
         return Entry(journal.offset, journal.process.state, journal.process.end, journal.process.blind)
 
     def proved_elsewhere(self) -> list[Finding]:
-        return next((peer.manifest.proved for peer in self.peers if peer.manifest and peer.manifest.proved), [])
+        manifests = [self.led, *(peer.manifest for peer in self.peers)]
+        return next((manifest.proved for manifest in manifests if manifest and manifest.proved), [])
 
     def are_settled(self) -> bool:
         """Whether no other node may still tell why this one's ranks failed."""
-        ended = (peer.is_silent() or (peer.manifest and peer.manifest.finished) for peer in self.peers)
+        if self.leader:
+            return bool(self.proved_elsewhere() or (self.led and self.led.closed))
+        ended = (peer.has_left or (peer.manifest and peer.manifest.finished) for peer in self.peers)
         return all(ended) or bool(self.proved_elsewhere())
 
     def vanished(self, fatal: bool) -> list[Finding]:
@@ -187,17 +181,11 @@ class Nodes:
                 summary = f"{node} has vanished" if fatal else f"{node} has stopped reporting"
                 help = "see whether that node is up, and whether it can still write to the shared folder"
                 site = Site(ranks, "", 0, "", f"hostname: {peer.manifest.host}")
-                found.append(finding("rank-crash" if fatal else "stall", summary, help, [site]))
+                found.append(finding("rank-crash" if fatal else "stall", summary, help, [site], blamed=ranks))
         return found
 
 
 def _is_standalone(process: Process) -> bool:
     """Its launcher says that every rank is on this node."""
-    return process.setting("LOCAL_WORLD_SIZE") is not None and process.setting("LOCAL_WORLD_SIZE") == process.setting(
-        "WORLD_SIZE"
-    )
-
-
-def saved_sources(peer: Peer, sources: Sources) -> None:
-    with contextlib.suppress(OSError, msgspec.MsgspecError):
-        sources.texts.update(msgspec.json.decode(folder.read_inside(peer.folder / SOURCES), type=dict[str, str]))
+    size = process.setting("WORLD_SIZE")
+    return size is not None and size == process.setting("LOCAL_WORLD_SIZE")

@@ -52,7 +52,8 @@ def _read_gpu(number: int, handle: Any, ask: Callable[..., Any], unknowns: list[
             unknowns.append(f"cannot tell who is on which instance of GPU {number}, which MIG divides")
             return gpu
     running = ask(f"which processes are on GPU {number}", pynvml.nvmlDeviceGetComputeRunningProcesses, handle)
-    gpu.processes = [Occupant(each.pid, each.usedGpuMemory) for each in running or []]
+    # Some drivers list every process on every GPU that it has opened, with no memory: that is no context.
+    gpu.processes = [Occupant(each.pid, each.usedGpuMemory) for each in running or [] if each.usedGpuMemory != 0]
     if any(each.used_bytes is None for each in gpu.processes):
         unknowns.append(f"cannot tell how much memory each process holds on GPU {number}")
     return gpu

@@ -10,8 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+from msgspec.structs import replace
 
 from ..diagnosis import coverage, timeline, wording
+from ..diagnosis.delays import awaited
 from ..diagnosis.emulation import limit_met
 from ..diagnosis.job import Job
 from ..diagnosis.records import EndedRecord
@@ -21,7 +23,9 @@ from ..diagnosis.world import Process, World
 from ..report.run import Outcome, RankText
 from . import tree
 from .gpu_sampling import GpuSampler
+from .host_waits import HostWaits
 from .journals import Journals, is_alive
+from .manifests import Summary
 from .nodes import Nodes
 from .signals import PASSED_ON, Received, Signals
 from .watchdog import Listener, Watchdog
@@ -46,7 +50,7 @@ class Supervision:
     ) -> None:
         self.limits, self.signals = limits, signals
         self.job, self.tree = Job(bool(limits.virtual_gpus)), tree.Tree()
-        self.gpus = GpuSampler(self.job)
+        self.gpus, self._host_waits = GpuSampler(self.job), HostWaits(self.job)
         sources = Sources(source_folder)
         self.journals = Journals(records, self.job, sources)
         self.watchdog = Watchdog(self.job, sources, limits.stall_after_s, limits.ignored)
@@ -67,6 +71,7 @@ class Supervision:
             self._reap()
             over = self._is_over()
             if over:
+                self._guarded(self.journals.end_elsewhere)
                 self._guarded(self._hear_other_nodes)
             self._guarded(self._review, self._status() if over else None)
             self._enforce_limits()
@@ -76,8 +81,9 @@ class Supervision:
                 changed()
             if over:
                 self.gpus.stop()
+                self._guarded(self._leave_other_nodes)
                 return self.outcome()
-            alert = self.watchdog.is_pending or self.stopped
+            alert = self.watchdog.is_pending or self.stopped or (self.nodes.led and self.nodes.led.urgent)
             if received := self.signals.wait(ALERT_POLL_S if alert else CALM_POLL_S):
                 self._pass_on(received)
 
@@ -116,9 +122,17 @@ class Supervision:
         self.gpus.merge()
         self.nodes.exchange(frozen=bool(self.stopped))
         proved = self.watchdog.review(status, self.nodes.vanished(fatal=bool(status)))
+        suspects = self.watchdog.suspects | self.nodes.suspects
+        self._host_waits.look_at([each for each in self.journals.local() if each.process in suspects])
+        if led := self.nodes.led:
+            proved = {world: standstill for world, standstill in proved.items() if world.is_whole}
+            self.watchdog.adopt(led.summary.findings if led.summary else [], is_over=status is not None)
+        elif self.nodes.peers:
+            ranks = sorted(each.rank or 0 for each in self.watchdog.suspects if each.node)
+            self.nodes.lead(self._summary(detailed=False), self.watchdog.is_pending, ranks, bool(self.stopped))
         if not self.stopped and (theirs := self.nodes.proved_elsewhere()):
-            self.watchdog.adopt(theirs)
-            self._end_for_proof(self._handles(lambda each: bool(each.now and (each.now.waits or each.now.queued))))
+            self.watchdog.adopt(theirs, is_over=False)
+            self._end_for_proof(self._handles(lambda each: awaited(each) is not None))
         for world, standstill in proved.items():
             self._end_world(world, standstill)
         if time.monotonic() >= self._next_scan and status is None:
@@ -132,15 +146,19 @@ class Supervision:
 
     def _end_world(self, world: World, standstill: Standstill) -> None:
         stuck = self._handles(standstill.processes.__contains__)
-        others_run = self._handles(lambda each: each.world not in (None, world) and not each.is_over and not each.left)
-        if self.stopped or others_run - stuck:
+        started_here = (each.process for each in self.journals.local() if each.process)
+        others = {each for each in started_here if each.world not in (None, world) and not (each.is_over or each.left)}
+        if self.stopped or others - standstill.processes:
             self.watchdog.freeze(world)
             tree.kill(self._with_workers(stuck))
             return
         self._end_for_proof(stuck)
 
     def _end_for_proof(self, stuck: set[psutil.Process]) -> None:
-        self.nodes.publish(self.watchdog.findings)
+        self.nodes.own.proved = self.watchdog.findings
+        if self.nodes.peers:
+            self.nodes.own.summary = self._summary(detailed=True)
+        self.nodes.publish(frozen=False)
         # Launchers would only print the fallout, and slowly.
         above = {ancestor for each in stuck for ancestor in tree.ancestors(each)}
         tree.kill(
@@ -153,12 +171,29 @@ class Supervision:
 
     def _hear_other_nodes(self) -> None:
         """Every node reaches the same verdict, and the cause of a failure here may be on another."""
-        self.nodes.exchange(frozen=bool(self.stopped), now=True)
-        self.nodes.publish(finished=True, frozen=bool(self.stopped))
-        deadline = time.monotonic() + HEARING_S
-        while not self.stopped and not self.nodes.are_settled() and time.monotonic() < deadline:
+        nodes, frozen = self.nodes, bool(self.stopped)
+        nodes.exchange(frozen)
+        nodes.own.finished = True
+        nodes.publish(frozen)
+        leader, deadline = nodes.leader, time.monotonic() + HEARING_S
+        while not frozen and not nodes.are_settled() and time.monotonic() < deadline:
             time.sleep(ALERT_POLL_S)
-            self.nodes.read_peers()
+            self._review(None)
+            if nodes.leader is not leader:
+                leader, deadline = nodes.leader, time.monotonic() + HEARING_S
+
+    def _leave_other_nodes(self) -> None:
+        if self.nodes.peers:
+            self.nodes.own.summary = self._summary(detailed=True)
+        self.nodes.close(frozen=bool(self.stopped))
+
+    def _summary(self, detailed: bool) -> Summary:
+        job, conclusions, sources = self.job, self.watchdog.conclusions, self.watchdog.sources
+        summary = Summary(self.watchdog.findings, job.ranks, job.collectives, coverage.remote_ranks(job))
+        if detailed:
+            summary.timeline = timeline.timeline(job, conclusions, sources)
+            summary.waits = timeline.waits(job, conclusions, sources)
+        return summary
 
     def _enforce_limits(self) -> None:
         now, timeout_s = time.monotonic(), self.limits.timeout_s
@@ -219,23 +254,24 @@ class Supervision:
             tracebacks.append(RankText([], own_error))
         if self._own_error:
             gaps = [f"devcheck's analysis failed, so this job was not fully checked: {own_error.splitlines()[-1]}"]
+        seen = self._summary(detailed=not self._own_error)
+        if self.nodes.led and (whole := self.nodes.led.summary):
+            seen = replace(whole, timeline=whole.timeline or seen.timeline, waits=whole.waits or seen.waits)
         return Outcome(
             findings=self.watchdog.findings,
             status=self._status() if finished else None,
             stopped=self.stopped,
             gaps=gaps,
             beyond_emulation=bool(limit_met(job)),
-            notices=[*job.notices, *coverage.remote_ranks(job)],
+            notices=[*job.notices, *seen.notices],
             gpus=self.gpus.table(),
-            ranks=job.ranks,
-            collectives=job.collectives,
+            ranks=seen.ranks,
+            collectives=seen.collectives,
             seconds=round(time.monotonic() - self._started, 3),
             versions=job.versions,
             tracebacks=tracebacks,
-            timeline=None
-            if self._own_error
-            else timeline.timeline(job, self.watchdog.conclusions, self.watchdog.sources),
-            waits=[] if self._own_error else timeline.waits(job, self.watchdog.conclusions, self.watchdog.sources),
+            timeline=seen.timeline,
+            waits=seen.waits,
         )
 
     def _traceback(self, process: Process) -> str:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import psutil
 
+from ..agent import identity
 from .journals import is_alive
 
 AGENT = Path(__file__).resolve().parents[1] / "agent"
@@ -24,6 +25,7 @@ def agent_environment(records: Path, virtual_gpus: int | None, environment: Mapp
         **environment,
         "PYTHONPATH": path,
         "DEVCHECK_RECORDS": str(records),
+        "DEVCHECK_SYSTEM": identity.system(),
         "DEVCHECK_VIRTUAL_GPUS": str(virtual_gpus or ""),
     }
 
@@ -42,7 +44,8 @@ class Tree:
         ended = {}
         with contextlib.suppress(ChildProcessError):
             while (child := os.waitpid(-1, os.WNOHANG))[0]:
-                ended[child[0]] = os.waitstatus_to_exitcode(child[1])
+                if not os.WIFSTOPPED(child[1]):  # a thread whose native stack is being read
+                    ended[child[0]] = os.waitstatus_to_exitcode(child[1])
         self.statuses.update(ended)
         return ended
 

@@ -10,7 +10,7 @@ from ..diagnosis.emulation import limit_met
 from ..diagnosis.findings import Finding
 from ..diagnosis.job import Job
 from ..diagnosis.source import Sources
-from ..diagnosis.stalls import stall_finding, timeout_finding
+from ..diagnosis.stalls import deadline_finding, stall_finding
 from ..diagnosis.transport import blames_peer
 from ..diagnosis.verdict import Conclusion, diagnose
 from ..diagnosis.waiting import Standstill
@@ -21,6 +21,7 @@ from ..diagnosis.world import Process, World
 CONFIRMING_BEATS = 3
 SETTLE_S = 0.2
 UNDOABLE_SETTLE_S = 2
+SUSPECT_S = 0.5  # for the native stacks of new suspects to come in
 SILENT_S = 4
 
 
@@ -33,12 +34,22 @@ class Listener(Protocol):
 class _Sighting:
     picture: object
     since: float
-    beats: dict[Process, int] = field(default_factory=dict)
+    beats: dict[Process, list[int]] = field(default_factory=dict)  # the first three that were read
+
+    def is_renewed(self, process: Process, beat: int) -> bool:
+        """Another node's next state may be as old as this sighting. The one after that is newer."""
+        seen = self.beats.setdefault(process, [beat])
+        seen += [beat] * (beat != seen[-1] and len(seen) < 3)
+        return beat >= seen[0] + CONFIRMING_BEATS and (len(seen) == 3 or not process.node)
 
 
 def _identity(finding: Finding) -> Hashable:
     """The same while more ranks join a finding, or a stalled rank moves."""
     return finding.code, *((site.file, site.line) for site in finding.sites[:1] if finding.code != "stall")
+
+
+def _is_about_connections(finding: Finding) -> bool:
+    return finding.code in ("collective-timeout", "transport-failure") or blames_peer(finding.summary)
 
 
 class Watchdog:
@@ -47,6 +58,8 @@ class Watchdog:
         self.conclusions: list[Conclusion] = []
         self.standstills: dict[World, Standstill] = {}  # confirmed ones
         self.is_pending = False
+        self.suspects: set[Process] = set()
+        self._suspected_at = 0.0
         self._frozen: list[Conclusion] = []
         self._frozen_worlds: set[World] = set()
         self._all_frozen = False
@@ -62,7 +75,10 @@ class Watchdog:
     def review(self, status: int | None, about_nodes: list[Finding]) -> dict[World, Standstill]:
         """Returns the worlds that are proved unable to go on. `status` is the command's, once it is over."""
         now = time.monotonic()
+        self._notice_silence(now)
         verdict = diagnose(self.job, self.sources, status)
+        if verdict.suspects != self.suspects:
+            self.suspects, self._suspected_at = verdict.suspects, now
         self._confirm(verdict.standstills, now)
         proved = {world: standstill for world, standstill in self.standstills.items() if not standstill.undoable}
         if self._all_frozen:
@@ -72,16 +88,17 @@ class Watchdog:
         self._first_seen = {key: self._first_seen.get(key, now) for key in (_identity(each.finding) for each in fresh)}
         holding = [each for each in fresh if status is not None or each.world in proved or self._holds(each, now)]
         self.is_pending = len(holding) < len(fresh) or len(self.standstills) < len(verdict.standstills)
+        self.is_pending |= bool(self.suspects) and now - self._suspected_at < SUSPECT_S
         self.conclusions = self._frozen + [self._with_way_out(each) for each in holding]
         if (
             status is None
             and "stall" not in self.ignored
             and not any(each.world in self.standstills for each in holding)
         ):
-            stall = stall_finding(self.job, self.stall_after_s, self._silent(now), self.sources)
+            stall = stall_finding(self.job, self.stall_after_s, self.sources)
             self.conclusions += [Conclusion(stall)] if stall else []
         if any(each.severity == "error" for each in about_nodes):  # closed connections are its fallout
-            self.conclusions = [each for each in self.conclusions if not blames_peer(each.finding.summary)]
+            self.conclusions = [each for each in self.conclusions if not _is_about_connections(each.finding)]
         self.conclusions += [Conclusion(each) for each in about_nodes if each.code not in self.ignored]
         explained = {each.world for each in self.conclusions if each.finding.severity == "error"}
         return {world: standstill for world, standstill in proved.items() if world in explained or limit_met(self.job)}
@@ -89,14 +106,15 @@ class Watchdog:
     def _confirm(self, standstills: dict[World, Standstill], now: float) -> None:
         sightings, self.standstills = {}, {}
         for world, standstill in standstills.items():
-            beats = {each: each.state.beat for each in standstill.processes if each.state}
-            picture = {each: (each.operations, standstill.blocks.get(each)) for each in beats}
+            states = {each: each.state for each in standstill.processes if each.state}
+            awaited = {each: [block.operation for block in blocks] for each, blocks in standstill.blocks.items()}
+            picture = ({each: each.operations for each in states}, awaited)
             sighting = self._sightings.get(world)
             if sighting is None or sighting.picture != picture:
-                sighting = _Sighting(picture, now, beats)
+                sighting = _Sighting(picture, now)
             sightings[world] = sighting
-            renewed = all(beat >= sighting.beats[each] + CONFIRMING_BEATS for each, beat in beats.items())
-            if renewed and (not standstill.undoable or now - sighting.since >= UNDOABLE_SETTLE_S):
+            renewed = [sighting.is_renewed(each, state.beat) for each, state in states.items()]
+            if all(renewed) and (not standstill.undoable or now - sighting.since >= UNDOABLE_SETTLE_S):
                 self.standstills[world] = standstill
         self._sightings = sightings
 
@@ -112,12 +130,12 @@ class Watchdog:
             conclusion.finding.notes.append(f"devcheck lets the job run on, because {standstill.undoable}")
         return conclusion
 
-    def _silent(self, now: float) -> set[Process]:
-        """Processes whose agent no longer reports."""
+    def _notice_silence(self, now: float) -> None:
         for process in self.job.processes:
-            if process.state and not process.is_over and self._beats.get(process, (-1,))[0] != process.state.beat:
-                self._beats[process] = (process.state.beat, now)
-        return {process for process, (_, seen) in self._beats.items() if now - seen > SILENT_S}
+            if process.state and not process.is_over:
+                beat, heard_at = self._beats.get(process, (-1, now))
+                self._beats[process] = (process.state.beat, heard_at if beat == process.state.beat else now)
+                process.is_silent = now - self._beats[process][1] > SILENT_S
 
     def freeze(self, world: World | None = None) -> None:
         """What follows is devcheck's or the user's doing, and says nothing about the job."""
@@ -127,16 +145,25 @@ class Watchdog:
             self._frozen_worlds.add(world)
             self._frozen = [each for each in self.conclusions if each.world in self._frozen_worlds]
 
-    def adopt(self, findings: list[Finding]) -> None:
-        """Another node has proved the job stuck: all nodes report what it found."""
-        own = {_identity(each.finding): each for each in self.conclusions}
-        self.conclusions = [
-            dataclasses.replace(own.get(_identity(each), Conclusion(each)), finding=each) for each in findings
+    def adopt(self, findings: list[Finding], is_over: bool) -> None:
+        """Report what a node that sees the whole job has found. Of its own this one keeps what that cannot know."""
+        if self._all_frozen:
+            return
+        theirs = {_identity(each) for each in findings}
+        may_be_unheard = is_over and not any(each.severity == "error" for each in findings)
+        kept = [
+            each
+            for each in self.conclusions
+            if _identity(each.finding) not in theirs
+            if (each.world and each.world.is_whole) or (may_be_unheard and each.finding.severity == "error")
         ]
-        self.freeze()
+        findings = [each for each in findings if each.code not in self.ignored]
+        own = {_identity(each.finding): each for each in self.conclusions}
+        adopted = [dataclasses.replace(own.get(_identity(each), Conclusion(each)), finding=each) for each in findings]
+        self.conclusions = sorted(adopted + kept, key=lambda each: each.finding.severity != "error")
 
     def time_out(self, timeout_s: float) -> None:
-        stall = timeout_finding(self.job, timeout_s, self._silent(time.monotonic()), self.sources)
+        stall = deadline_finding(self.job, timeout_s, self.sources)
         errors = [each for each in self.conclusions if each.finding.severity == "error"]
         warnings = [each for each in self.conclusions if each.finding.severity == "warning"]
         self.conclusions = [*errors, Conclusion(stall), *warnings]

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.distributed_c10d as c10d
 
-from ..agent import gpus, lifecycle, threads, waits
+from ..agent import gpus, lifecycle, methods, threads
 from ..agent.operators import Operator
 from ..agent.patching import before, named_arguments, wrap
 from ..agent.threads import Ticket
@@ -220,7 +220,7 @@ def install() -> None:
     wrap(c10d, "destroy_process_group", _destroy)
     dist.destroy_process_group = c10d.destroy_process_group
     dist.ProcessGroup._device_types = property(_device_types)
-    for name in waits.issuing_methods():
+    for name in methods.names():
         before(dist.ProcessGroup, name, _look_at_tensors)
     wrap(dist.ProcessGroup, "barrier", _barrier)
     wrap(dist, "_verify_params_across_processes", _check_parameters)

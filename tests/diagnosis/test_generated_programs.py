@@ -1,12 +1,11 @@
 """DEVCHECK_EXAMPLES and DEVCHECK_REAL_EXAMPLES set how many programs are simulated, and how many run as processes."""
 
-import os
 import random
-import runpy
-from pathlib import Path
 from types import SimpleNamespace
 
-from hypothesis import HealthCheck, given, settings
+import generated
+from generated import examples
+from hypothesis import given
 from hypothesis import strategies as st
 from programs import Program, run_table
 from support import marked_lines
@@ -16,16 +15,8 @@ from devcheck.diagnosis.job import Job
 from devcheck.diagnosis.source import Sources
 from devcheck.diagnosis.verdict import diagnose
 
-generated = SimpleNamespace(**runpy.run_path(str(Path(__file__).with_name("generated.py"))))
 HANGS = {"missing-collective", "collective-mismatch", "deadlock"}
 CODES = {"drop": HANGS, "swap": HANGS, "crash": {"rank-crash"}}
-
-
-def examples(variable, default):
-    count = int(os.environ.get(variable, default))
-    return settings(
-        max_examples=count, derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck
-    )
 
 
 class Watched:
@@ -105,14 +96,7 @@ def is_blamed(program, sites, lines):
 
 
 def test_generated_programs_as_real_processes(tmp_path):
-    drawn = []
-
-    @examples("DEVCHECK_REAL_EXAMPLES", 12)
-    @given(st.one_of(generated.jobs(), generated.faulty_jobs(), generated.faulty_jobs()))
-    def draw(program):
-        drawn.append(program)
-
-    draw()
+    drawn = generated.some("DEVCHECK_REAL_EXAMPLES", 12)
     table = {
         f"program-{at}": Program(generated.source(each), ranks=len(each.programs)) for at, each in enumerate(drawn)
     }

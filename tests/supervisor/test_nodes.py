@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import textwrap
@@ -9,33 +10,13 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support import GATE, Finished, Running, devcheck, marked_lines, script
+from support import ADDRESSES, GATE, Finished, Running, devcheck, marked_lines, open_gate, script
 
 HANG = """
     if rank == 3:
         dist.all_reduce(torch.ones(1))  # <-
     dist.barrier()
 """
-ADDRESSES = ("198.18.0.1", "198.18.0.2")  # set aside for test networks; these exist only inside the namespaces
-
-
-@pytest.fixture(scope="module")
-def namespaces():
-    names = [f"devcheck-{os.getpid()}-{node}" for node in (0, 1)]
-    if not shutil.which("ip") or subprocess.run(["ip", "netns", "add", names[0]], capture_output=True).returncode:
-        pytest.skip("network namespaces need iproute2 and root")
-    steps = [f"netns add {names[1]}", f"link add wire netns {names[0]} type veth peer name wire netns {names[1]}"]
-    for name, address in zip(names, ADDRESSES, strict=True):
-        steps += [
-            f"-n {name} {step}" for step in (f"addr add {address}/30 dev wire", "link set wire up", "link set lo up")
-        ]
-    try:
-        for step in steps:
-            subprocess.run(["ip", *step.split()], check=True)
-        yield names
-    finally:
-        for name in names:
-            subprocess.run(["ip", "netns", "delete", name])
 
 
 @pytest.fixture
@@ -102,12 +83,93 @@ def test_without_a_shared_folder_nothing_is_claimed_until_the_folders_are_merged
 
 
 def test_one_devcheck_for_each_task_as_under_srun():
-    script("""
-        rank = int(os.environ["SLURM_PROCID"])
-        dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=rank, world_size=2)
-        dist.recv(torch.ones(1), 1 - rank)
-    """)
-    command = ["watch", "--out", "shared", "--", "python", "train.py"]
-    tasks = [Running(*command, env={**os.environ, "SLURM_PROCID": str(rank)}) for rank in (0, 1)]
-    for done in [task.finish() for task in tasks]:
+    for done in [task.finish() for task in start_tasks(2, "dist.recv(torch.ones(1), 1 - rank)")]:
         assert done.status == 1 and "error[deadlock]: ranks 0-1 each wait in `recv()`" in done.stderr
+
+
+def test_a_restart_that_only_one_node_counts_is_one_job_and_both_nodes_go_on_seeing_it(namespaces, monkeypatch):
+    """The node whose rank sleeps restarts for the other's sake, which its torchrun does not count."""
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "wire")
+    monkeypatch.setenv("RES_OPTIONS", "timeout:0 attempts:0")
+    script("""
+        again = os.path.exists("failed")
+        store = dist.FileStore(f"store-{again}", 2)
+        dist.init_process_group("gloo", store=store, rank=int(os.environ["RANK"]), world_size=2)
+        dist.barrier()
+        if not again:
+            if dist.get_rank() == 1:
+                open("failed", "w").close()
+                raise ValueError("once")
+            time.sleep(600)
+        print("restarts", os.environ["TORCHELASTIC_RESTART_COUNT"], flush=True)
+        if sys.argv[1] == "hang" and dist.get_rank() == 0:
+            dist.all_reduce(torch.ones(1))
+        dist.barrier()
+        dist.destroy_process_group()
+    """)
+    for port, (ending, status, codes) in enumerate([("end", 0, []), ("hang", 1, ["missing-collective"])], 29400):
+        launcher = ["torchrun", "--nnodes", "2", "--max-restarts", "1", "--rdzv-backend", "c10d"]
+        launcher += ["--rdzv-endpoint", f"{ADDRESSES[0]}:{port}"]
+        nodes = [
+            Running(
+                *("watch", "--out", "shared", "--json", f"{node}.json", "--grace", "5", "--", *launcher),
+                *("--local-addr", ADDRESSES[node], "--rdzv-conf", f"is_host={node == 0}", "train.py", ending),
+                inside=["ip", "netns", "exec", namespaces[node]],
+            )
+            for node in (0, 1)
+        ]
+        if codes:  # one launcher has a restart left, so the job is not stopped
+            [node.until("because its launcher may restart it") for node in nodes]
+            [node.process.terminate() for node in nodes]
+        done = [node.finish() for node in nodes]
+        assert [[each["code"] for each in findings(node)] for node in (0, 1)] == [codes] * 2, done[0].stderr
+        assert sorted(re.search(r"restarts (\d)", each.stdout)[1] for each in done) == ["0", "1"]
+        assert codes or all(each.status == status and "no findings (2 ranks" in each.stderr for each in done)
+        [Path(name).unlink(missing_ok=True) for name in ("failed", "store-False", "store-True")]
+
+
+def start_tasks(count, body, inside=()):
+    """One devcheck for each rank, as under srun."""
+    script(f"""{GATE}
+rank = int(os.environ["SLURM_PROCID"])
+dist.init_process_group("gloo", f"file://{{os.getcwd()}}/store", rank=rank, world_size={count})
+dist.barrier()
+{textwrap.dedent(body)}""")
+    return [
+        Running(
+            *("watch", "--out", "shared", "--json", f"{rank}.json", "--", "python", "train.py"),
+            env={**os.environ, "SLURM_PROCID": str(rank)},
+            inside=[word.format(rank=rank) for word in inside],
+        )
+        for rank in range(count)
+    ]
+
+
+def test_another_node_leads_once_the_first_has_left():
+    tasks = start_tasks(
+        3,
+        """
+        pair = dist.new_group([1, 2])
+        dist.barrier()
+        if rank > 0:
+            gate("first-has-left")
+            dist.recv(torch.ones(1), 3 - rank, pair)
+        """,
+    )
+    assert tasks[0].finish().status == 0
+    open_gate("first-has-left")
+    assert [task.finish().status for task in tasks[1:]] == [1, 1]
+    assert findings(1) == findings(2) and [each["code"] for each in findings(1)] == ["deadlock"]
+
+
+@pytest.mark.skipif(not shutil.which("strace"), reason="it needs strace")
+def test_a_healthy_job_is_gentle_on_the_shared_folder():
+    tracing = ["strace", "--follow-forks", "--seccomp-bpf", "--trace=%file", "--output=calls-{rank}"]
+    body = "for step in range(30):\n    time.sleep(0.2 * (step % 4 == rank))\n    dist.barrier()\ndist.destroy_process_group()"
+    assert [task.finish().status for task in start_tasks(4, body, tracing)] == [0] * 4
+    for rank in range(4):
+        calls = [line for line in Path(f"calls-{rank}").read_text().splitlines() if "shared/" in line]
+        assert not [line for line in calls if "ENOENT" in line]
+        assert not [line for line in calls if "rename" in line and "/records/" in line]
+        read = {match[1] for line in calls if (match := re.search(r"shared/([^/]+)/records/.*jsonl", line))}
+        assert len(read) == 4 if rank == 0 else len(read) <= 2  # its own, and that of one who came before the leader

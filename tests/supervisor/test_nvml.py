@@ -12,22 +12,13 @@ GIB, CONTEXT = 1 << 30, 400 << 20
 GPUS = ["gpu GPU-aaaa Model 0 0", "gpu GPU-bbbb Model 0 0", "gpu GPU-cccc Model 0 0"]
 
 
-@pytest.fixture(scope="module")
-def library(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("nvml")
-    stride = f"-DSTRIDE={ctypes.sizeof(pynvml.c_nvmlProcessInfo_v3_t)}"
-    source = Path(__file__).with_name("libnvidia_ml.c")
-    subprocess.run(["cc", "-shared", "-fPIC", stride, "-o", folder / "libnvidia-ml.so.1", source], check=True)
-    return folder
-
-
 @pytest.fixture
-def driver(library, monkeypatch, tmp_path):
+def driver(nvml_library, monkeypatch, tmp_path):
     def serve(*lines):
         Path("next").write_text("\n".join(lines))
         Path("next").replace("driver")
 
-    monkeypatch.setenv("LD_LIBRARY_PATH", str(library))
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(nvml_library))
     monkeypatch.setenv("NVML_STAND_IN", str(tmp_path / "driver"))
     return serve
 
@@ -62,6 +53,7 @@ def test_no_driver_is_a_normal_answer(driver):
         (None, [(0, 0, GIB), (1, 1, GIB), (1, 0, CONTEXT)], "rank 1 holds memory on GPU 0, which belongs to rank 0"),
         (None, [(0, 0, GIB), (1, 0, GIB)], "rank 1 holds memory on GPU 0, which belongs to rank 0"),
         (None, [(0, 1, GIB), (1, 2, GIB)], None),
+        (None, [(0, 0, GIB), (0, 1, 0), (0, 2, 0), (1, 0, 0), (1, 1, GIB), (1, 2, 0)], None),
         (None, [(0, 0, GIB), (1, 1, GIB), (1, 2, 2 * GIB)], None),
         (
             None,

@@ -1,7 +1,9 @@
 """Correct programs over ranks and groups, one fault to inject, and a small simulator that knows nothing of devcheck."""
 
+import os
 from dataclasses import dataclass, replace
 
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 FAULTS = ("drop", "swap", "reshape", "retype", "crash")
@@ -70,6 +72,26 @@ def faulty_jobs(draw):
     return job
 
 
+def examples(variable, default):
+    count = int(os.environ.get(variable, default))
+    return settings(
+        max_examples=count, derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck
+    )
+
+
+def some(variable, default):
+    """Correct and faulty ones, the same each time."""
+    drawn = []
+
+    @examples(variable, default)
+    @given(st.one_of(jobs(), faulty_jobs(), faulty_jobs()))
+    def draw(job):
+        drawn.append(job)
+
+    draw()
+    return drawn
+
+
 def schedule(program):
     """The actions of one rank: ("issue" or "wait", the operation's place in the program)."""
     actions = []
@@ -126,17 +148,28 @@ class Simulator:
         return any(self.todo) or disagree or self.job.fault == "crash"
 
 
-def source(job):
+# Between any two calls, a rank may change its stream, run a long kernel, sleep, or wait for its stream.
+WHIMS_ON_A_GPU = """
+import random
+whims, streams = random.Random({seed} + rank), [torch.cuda.current_stream(), torch.cuda.Stream(), torch.cuda.Stream()]
+def pause():
+    torch.cuda.set_stream(whims.choice(streams))
+    whims.choices([lambda: kernel(0.6), lambda: time.sleep(0.6), lambda: ones().cpu(), int], [1, 1, 6, 6])[0]()
+torch.set_default_device(rank)
+"""
+
+
+def source(job, whims="def pause(): pass"):
     """The same job for real ranks. A line of its own for each event, marked where the fault touches it."""
     lines = [f"groups = [None, *map(dist.new_group, {[list(each) for each in job.groups[1:]]})]"]
     lines.append(
-        "def issue(name, group, other, count, dtype):\n"
+        "def issue(name, group, other, count, dtype, delay):\n"
         "    data, group = torch.zeros(count, dtype=getattr(torch, dtype)), groups[group]\n"
         "    gathered = [data.clone() for _ in range(dist.get_world_size(group))]\n"
         "    own = {'barrier': (), 'all_reduce': (data,), 'all_gather': (gathered, data)}.get(name, (data, other))\n"
         "    if name == 'crash':\n        return divmod, (1, 0), {}\n"
         "    if name in ('send', 'recv'):\n        return getattr(dist, 'i' + name), own, {'group': group}\n"
-        "    return getattr(dist, name), own, {'group': group, 'async_op': True}"
+        "    return getattr(dist, name), own, {'group': group, 'async_op': bool(delay)}"
     )
     events = sorted({op.event for program in job.programs for op in program} | set(job.events))
     lines += [
@@ -146,8 +179,8 @@ def source(job):
     plans = [[(action, at, vars(program[at])) for action, at in schedule(program)] for program in job.programs]
     lines.append(
         f"works = {{}}\nfor action, at, op in {plans}[rank]:\n"
-        "    if action == 'wait':\n        works[at].wait()\n    else:\n"
-        "        call = issue(op['name'], op['group'], op['other'], op['count'], op['dtype'])\n"
+        "    pause()\n    if action == 'wait':\n        works[at] and works[at].wait()\n    else:\n"
+        "        call = issue(op['name'], op['group'], op['other'], op['count'], op['dtype'], op['delay'])\n"
         "        works[at] = globals()[f\"event_{op['event']}\"](*call)"
     )
-    return "\n".join([lines[0], "dist.barrier()", *lines[1:]]) + "\n"
+    return "\n".join([whims, lines[0], "dist.barrier()", *lines[1:]]) + "\n"

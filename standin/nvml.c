@@ -36,6 +36,7 @@ int nvmlInitWithFlags(unsigned flags) {
     return status;
 }
 
+int nvmlInit(void) { return nvmlInitWithFlags(0); }
 int nvmlShutdown(void) { return SUCCESS; }
 const char *nvmlErrorString(int status) { return "stand-in error"; }
 int nvmlSystemGetDriverVersion(char *text, unsigned size) { strncpy(text, "999.1", size); return SUCCESS; }

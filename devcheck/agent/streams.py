@@ -1,0 +1,121 @@
+"""Real NCCL: a log of what each CUDA stream is told to wait for. The job only appends, and the monitor reads it."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import os
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from . import threads
+from .journal import contained
+from .patching import before, wrap, wrap_native
+from .threads import Ticket
+
+MOST_ENTRIES = 8_192  # CUDA lets a host run about a thousand launches ahead of a stream
+MOST_MARKERS = 256
+
+# Each entry is its kind, a stream, and:
+LAUNCH = 0  # the tickets, the Route, the time in nanoseconds, the number of its marker or None
+WAIT = 1  # the tickets that the stream now waits for
+RECORD = 2  # a token, which stands for all that the stream waits for at this point
+WAIT_EVENT = 3  # the token of the event that the stream now waits for
+
+
+class Route(NamedTuple):
+    """How an operation reaches the GPU."""
+
+    group: str  # torch's name
+    communicator: tuple  # the kernels of one run in the order of their launch, on whichever streams
+    device: int
+    is_batch: bool = False
+    is_replay: bool = False  # of a CUDA graph, which Flight Recorder does not see
+
+
+log: collections.deque[tuple] = collections.deque(maxlen=MOST_ENTRIES)
+os.register_at_fork(after_in_child=log.clear)
+
+_markers: dict[tuple[int, int], tuple[int, Any]] = {}  # by device and slot: the number that last used it, the event
+_marker_numbers = itertools.count()
+_streams: dict[tuple[int, int], Any] = {}
+
+
+def current(device: int | None = None) -> int:
+    return torch._C._cuda_getCurrentRawStream(torch._C._cuda_getDevice() if device is None else device)
+
+
+def launch(tickets: list[Ticket], route: Route, marked: bool, waited: bool, begun_ns: int = 0) -> None:
+    """A `marked` launch may complete without its peers, so its being incomplete tells something only once it runs."""
+    stream = torch._C._cuda_getCurrentRawStream(route.device)
+    marker = _mark(route.device, stream) if marked else None
+    log.append((LAUNCH, stream, tickets, route, begun_ns or time.time_ns(), marker))
+    if waited:
+        log.append((WAIT, stream, tickets))
+
+
+@contained
+def wait(tickets: Sequence[Ticket]) -> None:
+    if threads.process.stream_lanes:
+        log.append((WAIT, current(), tuple(tickets)))
+
+
+def _mark(device: int, stream: int) -> int:
+    number = next(_marker_numbers)
+    slot = (device, number % MOST_MARKERS)
+    event = _markers[slot][1] if slot in _markers else torch._C._CudaEventBase()
+    if (device, stream) not in _streams:
+        _streams[device, stream] = torch.cuda.current_stream(device)
+    _markers[slot] = (number, event)
+    event.record(_streams[device, stream])
+    return number
+
+
+def has_reached(device: int, marker: int | None) -> bool:
+    """Whether the stream has run all that came before a marked launch."""
+    number, event = _markers.get((device, (marker or 0) % MOST_MARKERS), (-1, None))
+    return number == marker and event.query()
+
+
+def token_of(event: Any) -> object:
+    return getattr(event, "_devcheck_token", None)
+
+
+def install() -> None:
+    # `wait_stream`, `record_event` and `wait_event` all come down to these two.
+    before(torch.cuda.Event, "record", _recorded)
+    before(torch.cuda.Event, "wait", _awaited)
+    for name in ("_cuda_setStream", "_accelerator_setStream"):
+        wrap(torch._C, name, _switching)
+    for name in ("__enter__", "__exit__"):
+        wrap_native(torch.Stream, name, _switching)
+
+
+def _handle(stream: Any) -> int | None:
+    return current() if stream is None else getattr(stream, "cuda_stream", None)
+
+
+def _recorded(event: Any, stream: Any = None) -> None:
+    event._devcheck_token = object() if log else None
+    if log:
+        log.append((RECORD, _handle(stream), event._devcheck_token))
+
+
+def _awaited(event: Any, stream: Any = None) -> None:
+    if (token := token_of(event)) and (handle := _handle(stream)) is not None:
+        log.append((WAIT_EVENT, handle, token))
+
+
+def _switching(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    result = original(*args, **kwargs)
+    _remember_stream()
+    return result
+
+
+@contained
+def _remember_stream() -> None:
+    """Only a thread itself can ask for its current stream."""
+    threads.current().stream = current()
