@@ -1,5 +1,9 @@
-"""Prints each model's seconds for a step, and the peak memory, as JSON. It uses a GPU and DDP if it has them."""
+"""Prints each model's seconds for a step, and the peak memory, as JSON. It uses a GPU and DDP if it has them.
 
+KERNEL_MS is for the stand-in, whose kernels take no time: it adds one of that length to each step.
+"""
+
+import ctypes
 import json
 import os
 import resource
@@ -31,6 +35,9 @@ MODELS = {
 }
 
 
+kernel_ms = int(os.environ["KERNEL_MS"]) if "KERNEL_MS" in os.environ else None
+
+
 def step_seconds(name, device):
     layers, shape, steps = MODELS[name]
     model = nn.Sequential(*layers()).to(device)
@@ -40,14 +47,21 @@ def step_seconds(name, device):
         data = torch.randn(shape)
         start = time.perf_counter()
         optimizer.zero_grad()
-        model(data.to(device)).square().mean().backward()
+        loss = model(data.to(device)).square().mean()
+        if kernel_ms:
+            ctypes.CDLL(None).standin_work(None, kernel_ms)
+        loss.backward()
         optimizer.step()
+        if kernel_ms is not None:
+            loss.item()
         times.append(time.perf_counter() - start)
     return statistics.mean(times[3:])
 
 
 if "RANK" in os.environ:
-    torch.distributed.init_process_group("gloo")
+    if torch.cuda.is_available():
+        torch.cuda.set_device(int(os.environ["RANK"]))
+    torch.distributed.init_process_group("nccl" if torch.cuda.is_available() else "gloo")
     torch.manual_seed(int(os.environ["RANK"]))
 figures = {name: step_seconds(name, "cuda" if torch.cuda.is_available() else "cpu") for name in sys.argv[1:]}
 if os.environ.get("RANK", "0") == "0":

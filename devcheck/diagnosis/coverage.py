@@ -7,6 +7,7 @@ from .seats import holder
 from .world import World
 
 _WHY_UNSEEN = "`python -I`, `-E` or `-S`, or a reset PYTHONPATH, keeps devcheck's agent out"
+_WHY_OUT_OF_REACH = "their nodes cannot reach the run folder or devcheck; use `srun devcheck watch --out SHARED -- …`"
 
 
 def gaps(job: Job, unobserved: list[str]) -> list[str]:
@@ -22,6 +23,8 @@ def gaps(job: Job, unobserved: list[str]) -> list[str]:
     for world in job.worlds:
         if missed := [rank for rank in _unseen(world) if world.is_local(rank) and not _never_joined(job, world, rank)]:
             found.append(f"devcheck could not observe {wording.ranks(missed)}: {_WHY_UNSEEN}")
+        elif _unseen(world) and _is_started_by_srun(job, world):
+            found.append(f"devcheck could not observe {wording.ranks(_unseen(world))}: {_WHY_OUT_OF_REACH}")
     if unobserved and not found:
         found.append(f"devcheck could not observe the torch process `{unobserved[0]}`: {_WHY_UNSEEN}")
     if not found and not any(process.runs_torch and not process.is_launcher for process in job.processes):
@@ -33,8 +36,13 @@ def remote_ranks(job: Job) -> list[str]:
     return [
         f"devcheck sees only {wording.ranks(world.ranks)} of {world.size}, and claims nothing about the others"
         for world in job.worlds
-        if any(not world.is_local(rank) for rank in _unseen(world))
+        if any(not world.is_local(rank) for rank in _unseen(world)) and not _is_started_by_srun(job, world)
     ]
+
+
+def _is_started_by_srun(job: Job, world: World) -> bool:
+    """By one inside the command, which then answers for the ranks on other nodes too."""
+    return any(each.header.seat.get("SLURM_STEP_ID") not in (None, job.slurm_step) for each in world.ranks.values())
 
 
 def _never_joined(job: Job, world: World, rank: int) -> bool:

@@ -19,6 +19,7 @@ class Job:
     def __init__(self, virtual: bool = False) -> None:
         self.virtual = virtual
         self.spans_nodes = False  # the records of other nodes are read too
+        self.slurm_step: str | None = None  # that devcheck itself runs in
         self.notices: dict[str, None] = {}
         self.processes: list[Process] = []
         self.worlds: list[World] = []

@@ -50,6 +50,7 @@ class Supervision:
     ) -> None:
         self.limits, self.signals = limits, signals
         self.job, self.tree = Job(bool(limits.virtual_gpus)), tree.Tree()
+        self.job.slurm_step = os.environ.get("SLURM_STEP_ID")
         self.gpus, self._host_waits = GpuSampler(self.job), HostWaits(self.job)
         sources = Sources(source_folder)
         self.journals = Journals(records, self.job, sources)

@@ -24,10 +24,13 @@ UNDOABLE_SETTLE_S = 2
 SUSPECT_S = 0.5  # for the native stacks of new suspects to come in
 SILENT_S = 4
 
+_RUNS_ON = "devcheck lets the job run on, because "
+
 
 class Listener(Protocol):
     def found(self, finding: Finding) -> None: ...
     def withdrawn(self, finding: Finding) -> None: ...
+    def say(self, message: str) -> None: ...
 
 
 @dataclass
@@ -46,6 +49,10 @@ class _Sighting:
 def _identity(finding: Finding) -> Hashable:
     """The same while more ranks join a finding, or a stalled rank moves."""
     return finding.code, *((site.file, site.line) for site in finding.sites[:1] if finding.code != "stall")
+
+
+def _way_out(finding: Finding) -> str:
+    return next((note.removeprefix("devcheck ") for note in finding.notes if note.startswith(_RUNS_ON)), "")
 
 
 def _is_about_connections(finding: Finding) -> bool:
@@ -127,7 +134,7 @@ class Watchdog:
     def _with_way_out(self, conclusion: Conclusion) -> Conclusion:
         standstill = self.standstills.get(conclusion.world) if conclusion.world else None
         if standstill and standstill.undoable:
-            conclusion.finding.notes.append(f"devcheck lets the job run on, because {standstill.undoable}")
+            conclusion.finding.notes.append(_RUNS_ON + standstill.undoable)
         return conclusion
 
     def _notice_silence(self, now: float) -> None:
@@ -179,5 +186,7 @@ class Watchdog:
         for key, finding in reversed(current.items()):
             if key not in self._announced:
                 listener.found(finding)
+            elif (way_out := _way_out(finding)) and not _way_out(self._announced[key]):
+                listener.say(way_out)  # a mismatch is known before the ranks are seen to be stuck in it
         self._announced = current
         return changed

@@ -8,6 +8,7 @@ import textwrap
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 from support import ADDRESSES, DEADLINE_S, GATE, marked_lines, script
 
@@ -35,20 +36,20 @@ NodeName=node1 NodeAddr={addresses[1]} CPUs=2
 PartitionName=all Nodes=ALL Default=YES
 """
 JOINING = f"""
+AWAITED = {{signal.SIGTERM, signal.SIGUSR1}} if os.path.exists("saves") else set()
+signal.pthread_sigmask(signal.SIG_BLOCK, AWAITED)  # before there are other threads
 rank = int(os.environ["SLURM_PROCID"])
 dist.init_process_group("gloo", "tcp://{ADDRESSES[0]}:29500", rank=rank, world_size=int(os.environ["SLURM_NTASKS"]))
 dist.barrier()
 """
 HANG = "if rank == 1:\n    dist.all_reduce(torch.ones(1))  # <-\ndist.barrier()"
 SAVING = """
-heard = []
-for number in (signal.SIGTERM, signal.SIGUSR1):
-    signal.signal(number, lambda number, _: heard.append(signal.Signals(number).name))
 open(f"ready-{rank}", "w").close()
-while not heard:
-    time.sleep(0.01)
-time.sleep(1)  # room for a second signal, which must not come
-open(f"heard-{rank}", "w").write(" ".join(heard))
+heard = [signal.sigwaitinfo(AWAITED)]
+while more := signal.sigtimedwait(AWAITED, 1):  # room for a signal that must not come
+    heard.append(more)
+senders = ["devcheck" if each.si_pid == os.getppid() else "Slurm" for each in heard]
+open(f"heard-{rank}", "w").write("\\n".join(f"{signal.Signals(each.si_signo).name} {by}" for each, by in zip(heard, senders)))
 """
 EACH_TASK = "srun sh -c 'exec devcheck watch --out shared --json $SLURM_PROCID.json -- python train.py'"
 AROUND_SRUN = "devcheck watch --out shared --json 0.json -- srun python train.py"
@@ -67,6 +68,9 @@ def slurm(namespaces, tmp_path_factory):
     folder = tmp_path_factory.mktemp("slurm")
     (folder / "slurm.conf").write_text(CONFIGURATION.format(folder=folder, addresses=ADDRESSES))
     (folder / "hosts").write_text("127.0.0.1 localhost\n" + "".join(f"{ADDRESSES[n]} node{n}\n" for n in (0, 1)))
+    (folder / "cgroup.conf").write_text(
+        "CgroupPlugin=cgroup/v1\n"
+    )  # which, unlike v2, leaves cgroups alone until asked
     (folder / "munge.key").write_bytes(os.urandom(64))
     settings = {"SLURM_CONF": str(folder / "slurm.conf"), "RES_OPTIONS": "timeout:0 attempts:0"}
     environment = {**os.environ, **settings, "GLOO_SOCKET_IFNAME": "wire"}
@@ -92,8 +96,7 @@ def slurm(namespaces, tmp_path_factory):
         yield run
     finally:
         for node in nodes:  # the end of a namespace's first process is that of all in it
-            (first,) = Path(f"/proc/{node.pid}/task/{node.pid}/children").read_text().split()
-            os.kill(int(first), 9)
+            [first.kill() for first in psutil.Process(node.pid).children()]
             node.wait()
 
 
@@ -167,19 +170,28 @@ def test_ranks_on_a_node_that_cannot_reach_the_run_folder_are_not_called_clean(s
     assert job.finish() == 2 and "srun devcheck watch" in job.log and "no findings" not in job.log, job.log
 
 
-def test_a_warning_signal_reaches_each_rank_once(slurm):
+def saving_job(slurm):
+    Path("saves").touch()
     job = Batch(slurm, EACH_TASK, SAVING)
     until(lambda: len(list(Path().glob("ready-*"))) == 2)
+    return job
+
+
+def heard(rank):
+    return Path(f"heard-{rank}").read_text().splitlines()
+
+
+def test_a_warning_signal_reaches_each_rank_once(slurm):
+    job = saving_job(slurm)
     slurm("scancel", "--signal=USR1", job.id)
     assert job.finish() == 0, job.log
-    assert [Path(f"heard-{rank}").read_text() for rank in (0, 1)] == ["SIGUSR1"] * 2
+    assert [[each.split()[0] for each in heard(rank)] for rank in (0, 1)] == [["SIGUSR1"]] * 2
 
 
 def test_at_the_time_limit_each_rank_may_save_and_nobody_is_blamed(slurm):
-    job = Batch(slurm, EACH_TASK, SAVING)
-    until(lambda: len(list(Path().glob("ready-*"))) == 2)
+    job = saving_job(slurm)
     slurm("scontrol", "update", f"JobId={job.id}", "EndTime=now+2")
     job.finish()
     assert "DUE TO TIME LIMIT" in job.log
-    assert [Path(f"heard-{rank}").read_text() for rank in (0, 1)] == ["SIGTERM"] * 2, job.log
+    assert {*heard(0), *heard(1)} == {"SIGTERM Slurm"}, job.log  # which itself sends it once or twice
     assert [(report(task)["stopped"], report(task)["findings"]) for task in (0, 1)] == [("SIGTERM", [])] * 2
