@@ -68,6 +68,11 @@ ncclResult_t launch() {
 // What NCCL does with calls that do not match is undefined. Here they hang.
 ncclResult_t collective(ncclComm* communicator, cudaStream_t stream, const std::string& name, const void* input,
                         size_t bytes, std::function<void(const Parts&)> finish, int source = -1) {
+    // enqueue.cc, ncclLaunchOneRank: alone, it is at most a copy. So a benchmark there times only torch's own work.
+    if (communicator->size == 1 && resolve(stream)->is_idle() && !resolve(stream)->capturing) {
+        finish({bytes_at(input, bytes)});
+        return ncclSuccess;
+    }
     std::string call = name + " " + std::to_string(bytes) + ":";
     Task task{communicator, resolve(stream)};
     for (int step : {1, communicator->size - 1})

@@ -99,6 +99,7 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
     properties->maxThreadsPerBlock = 1024;
     properties->maxThreadsPerMultiProcessor = 2048;
     properties->sharedMemPerBlock = 48 << 10;
+    properties->sharedMemPerBlockOptin = 160 << 10;
     properties->regsPerMultiprocessor = 64 << 10;
     for (int axis = 0; axis < 3; axis++) properties->maxThreadsDim[axis] = 1024, properties->maxGridSize[axis] = 65535;
     return cudaSuccess;

@@ -45,27 +45,30 @@ class Call:
         index = (device or "").partition(":")[2]
         return streams.Route(group.name, communicator, int(index) if index else torch._C._cuda_getDevice())
 
-    def _describe(self) -> None:
+    def _describe(self) -> bytes:
         if len(_numbered) >= MOST_CALLS:
             _forget_numbers()
         fields = {"group": self.group.id, "lane": self.lane.id, "on_stream": self.route is not None}
         journal.write("call", id=len(_numbered), signature=self.signature, spot=self.spot, **fields)
         self.line = b"%d\n" % len(_numbered)
         _numbered.append(self)
+        return self.line
 
     def _record(self) -> list[Ticket]:
         lane = self.lane
         with process.issuing:
-            if not self.line:
-                self._describe()
+            # gloo aborts within a call that does not match. NCCL does not, and a write costs a fifth of its launch.
+            if self.line and self.route and journal.may_defer:
+                journal.deferred.append(self.line)
+            else:
+                journal.append(self.line or self._describe())
             tickets = [(lane.id, lane.count)]
             lane.count += 1
             process.operations += 1
-            journal.append(self.line)
         return tickets
 
     def issue(self, state: ThreadState) -> list[Ticket]:
-        """Record it before the backend has it, so that the record outlives an abort. Empty under a graph's capture."""
+        """Record it, before the backend has it. Empty under a graph's capture."""
         route = self.route
         if route is None:
             return self._record()

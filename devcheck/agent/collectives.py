@@ -29,7 +29,6 @@ from . import (
     replicas,
     steps,
     streams,
-    threads,
     waits,
 )
 from .calls import MOST_CALLS, Call
@@ -123,7 +122,7 @@ def _issue(operator: Operator, args: tuple) -> tuple[ThreadState, Call, list[Tic
         group, tensors = groups.find(_unbox(args[operator.group_at])), operator.tensors(args)
         if group is None or (tensors and tensors[0].is_meta):  # a compiler may be tracing
             return None
-        state, frame = threads.acting(), sys._getframe(2)  # the kernel's
+        state, frame = waits.acting_thread(), sys._getframe(2)  # the kernel's
         path = paths.path_of(frame, state)
         subject = path.subject(frame)
         error = failures.in_flight()

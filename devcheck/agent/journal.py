@@ -46,7 +46,9 @@ class Journal:
         self._state_file = NOT_OPENED
         self.stem = ""
         self._started = time.monotonic()
-        self._opening = threading.RLock()
+        self._writing = threading.RLock()
+        self.deferred: list[bytes] = []  # the monitor writes these at its next tick
+        self.may_defer = False
 
     def _reset_in_child(self) -> None:
         for descriptor in (self.descriptor, self._state_file):
@@ -59,7 +61,7 @@ class Journal:
         return self.descriptor >= 0
 
     def open(self) -> None:
-        with self._opening:
+        with self._writing:
             if self.descriptor != NOT_OPENED:
                 return
             self.stem = os.path.join(os.environ.get("DEVCHECK_RECORDS", _FOLDER), f"{os.getpid()}-{time.time_ns()}")
@@ -84,11 +86,17 @@ class Journal:
     def write(self, kind: str, /, **fields: Any) -> None:
         self.append(encode({"record": kind, **fields}) + b"\n")
 
-    def append(self, line: bytes) -> None:
+    def append(self, line: bytes = b"") -> None:
+        """Write it now, after those that were deferred."""
         if self.descriptor == NOT_OPENED:
             self.open()
-        if self.descriptor == LOST:
-            return
+        with self._writing:
+            deferred = self.deferred[:]
+            del self.deferred[: len(deferred)]
+            if (line or deferred) and self.descriptor != LOST:
+                self._write(b"".join(deferred) + line)
+
+    def _write(self, line: bytes) -> None:
         try:
             complete = os.write(self.descriptor, line) == len(line)
         except OSError as error:
@@ -115,7 +123,7 @@ class Journal:
             content = encode(state)
             os.pwrite(self._state_file, b"%08x%s\n" % (zlib.crc32(content), content), 0)
 
-    def flush(self) -> None:
+    def sync(self) -> None:
         """For a devcheck that reads from another node."""
         for descriptor in (self.descriptor, self._state_file):
             with contextlib.suppress(OSError):

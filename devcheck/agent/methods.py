@@ -8,6 +8,7 @@ while nothing else could be looking at the operator: no profiler, mode, hook or 
 from __future__ import annotations
 
 import functools
+import operator
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -18,20 +19,30 @@ import torch.distributed as dist
 from . import gpus, groups, paths, steps, threads, waits
 from .calls import MOST_CALLS, Batch, Call
 from .journal import contained
+from .operators import flat
 from .patching import before, hide_from_compiler, hide_own_frames, release, wrap
 from .threads import ThreadState, Ticket
 
 PREFIXES = ("all", "_allgather", "_reduce", "reduce", "barrier", "broadcast", "gather", "scatter", "send", "recv")
 # Up to this release of torch, the operators behind these do nothing but call the backend's method of the same name.
 FORWARDED_UNTIL = (2, 14)
-FORWARDED = ["allreduce", "broadcast", "send", "recv", "_allgather_base", "all_gather_single"]
-FORWARDED += ["_reduce_scatter_base", "reduce_scatter_single"]
+_ON_LISTS = ["allreduce", "broadcast", "reduce", "send", "recv", "allgather", "reduce_scatter", "alltoall"]
+_ON_TENSORS = ["_allgather_base", "all_gather_single", "_reduce_scatter_base", "reduce_scatter_single"]
+_ON_TENSORS += ["alltoall_base", "all_to_all_single"]
 
 _native = torch._C._distributed_c10d
 _dispatch_keys, _included_keys = torch._C._dispatch_keys, torch._C._dispatch_tls_local_include_set
 _is_profiled, _registers_work = torch._C._autograd._profiler_enabled, _native._allow_inflight_collective_as_graph_input
-_keys = torch._C.DispatchKeySet(torch._C.DispatchKey.BackendSelect).add(torch._C.DispatchKey.ADInplaceOrView)
-_USUAL_KEYS = _keys.raw_repr()
+
+
+def _key_set(names: str) -> int:
+    sets = (torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, name)) for name in names.split())
+    return functools.reduce(operator.or_, sets).raw_repr()
+
+
+# A mode adds a key to the thread's. A sparse tensor, a conjugate view or a subclass has one that a dense tensor lacks.
+_USUAL_KEYS = _key_set("BackendSelect ADInplaceOrView")
+_DENSE_KEYS = {_key_set(f"{device} Autograd{device} Autocast{device} ADInplaceOrView") for device in ("CPU", "CUDA")}
 _hooked: list[bool] = []
 
 
@@ -49,7 +60,7 @@ def names() -> list[str]:
 def install() -> None:
     is_short = release() <= FORWARDED_UNTIL and not gpus.virtual
     for name in names():
-        setattr(dist.ProcessGroup, name, _issuing(name, is_short and name in FORWARDED))
+        setattr(dist.ProcessGroup, name, _issuing(name, is_short and name in _ON_LISTS + _ON_TENSORS))
     hide_from_compiler(dist.ProcessGroup.allreduce)  # all of them share its code
     wrap(dist.ProcessGroup, "_start_coalescing", _start_batch)
     wrap(dist.ProcessGroup, "_end_coalescing", _end_batch)
@@ -68,22 +79,23 @@ def _issuing(name: str, is_short: bool) -> Callable[..., Any]:
 
     @functools.wraps(original)
     def issue(*args: Any, **kwargs: Any) -> Any:
-        state = threads.acting()
-        key, repeat, tickets = (is_short and not kwargs and _repeat(state, args)) or (None, None, [])
-        outer = state.issued, state.options
+        state = waits.acting_thread()
+        key, repeat, tickets = (is_short and not kwargs and _repeat(name, state, args)) or (None, None, [])
         try:
             if repeat:
                 work = repeat.call.run(state, tickets, repeat.method, args[1:])
             else:
+                outer = state.issued, state.options
                 state.issued, state.options = tickets, args[-1] if args else None
-                work = original(*args, **kwargs)
+                try:
+                    work = original(*args, **kwargs)
+                finally:
+                    state.issued, state.options = outer
                 if key and len(tickets) == 1:
                     _remember(name, key, state.last_call, args)
         except BaseException as error:
             hide_own_frames(error)
             raise
-        finally:
-            state.issued, state.options = outer
         if work is not None:
             waits.handles.put(work, tickets)
         return work
@@ -91,73 +103,87 @@ def _issuing(name: str, is_short: bool) -> Callable[..., Any]:
     return issue
 
 
-def _tensors(args: tuple) -> Any:
-    return args[1] if type(args[1]) is list else args[1:3]
-
-
 @contained
-def _repeat(state: ThreadState, args: tuple) -> tuple[tuple, Repeat | None, list[Ticket]] | None:
+def _repeat(name: str, state: ThreadState, args: tuple) -> tuple[tuple, Repeat | None, list[Ticket]] | None:
     """The key of this call. If it is a known one, it is recorded too."""
-    group, last = groups.known.get(id(args[0])), args[-1]
-    if group is None or len(args) < 3 or _hooked or _is_profiled() or _registers_work() or sys.exc_info()[1]:
+    group = groups.known.get(id(args[0]))
+    if group is None or _hooked or _is_profiled() or _registers_work() or sys.exc_info()[1]:
         return None
-    if _included_keys().raw_repr() != _USUAL_KEYS:
-        return None
-    settings = args[2:] if type(last) is int else _SETTINGS[type(last)](last) if type(last) in _SETTINGS else None
-    if settings is None:
-        return None
-    path = paths.path_of(sys._getframe(2), state)
-    key, tensors = [path, settings], _tensors(args)
+    parts = [paths.path_of(sys._getframe(2), state), name]
     with torch._C.DisableTorchFunction():
-        for tensor in tensors:
-            if type(tensor) not in _PLAIN or tensor.requires_grad or tensor.is_nested:
-                return None
-            key += tensor.shape, tensor.dtype, tensor.get_device(), _dispatch_keys(tensor).raw_repr()
-        repeat = group.repeats.get(known := tuple(key))
+        if _included_keys().raw_repr() != _USUAL_KEYS or not _describe(args[1:], parts):
+            return None
+        repeat = group.repeats.get(key := tuple(parts))
         if repeat is None:
-            return None if path.has_subject else (known, None, [])
+            return key, None, []
         if repeat.reduces_by_hand:
-            steps.mark_reduced(tensors, group)
+            steps.mark_reduced(args[1], group)
     tickets = repeat.call.issue(state)
     if repeat.in_reducer and tickets:
         waits.track_reducer(state, tickets[0])
-    return known, repeat, tickets
+    return key, repeat, tickets
 
 
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+def _describe(values: Any, parts: list[Any]) -> bool:
+    """Add all that a signature depends on. False if one of the values is not plain."""
+    for value in values:
+        kind = type(value)
+        if kind is list:
+            parts.append(len(value))
+            if not _describe(value, parts):
+                return False
+        elif kind is torch.Tensor or kind is torch.nn.Parameter:
+            if value.requires_grad or _dispatch_keys(value).raw_repr() not in _DENSE_KEYS:
+                return False
+            parts += value.shape, value.dtype, value.get_device()
+        elif kind in _SETTINGS:
+            parts += _SETTINGS[kind](value)
+        else:
+            return False
+    return True
+
+
+# Up to torch 2.7 some of the options have no `asyncOp`.
 _SETTINGS: dict[type, Callable[[Any], tuple]] = {
+    int: lambda number: (number,),
     _native.AllreduceOptions: lambda options: (hash(options.reduceOp), getattr(options, "asyncOp", True)),
     _native.ReduceScatterOptions: lambda options: (hash(options.reduceOp), options.asyncOp),
+    _native.ReduceOptions: lambda options: (
+        hash(options.reduceOp),
+        options.rootRank,
+        getattr(options, "asyncOp", True),
+    ),
     _native.BroadcastOptions: lambda options: (options.rootRank, options.asyncOp),
     _native.AllgatherOptions: lambda options: (options.asyncOp,),
+    _native.AllToAllOptions: lambda options: (getattr(options, "asyncOp", True),),
 }
 
 
 @contained
 def _remember(name: str, key: tuple, call: Call, args: tuple) -> None:
-    tensors, repeats = _tensors(args), call.group.repeats
+    group, first, last = args[0], args[1], args[-1]
+    # The backend's method has only the form with options, and with lists where the operator has them.
+    has_form = (type(first) is list) == (name in _ON_LISTS) and (type(last) is int) == (name in ("send", "recv"))
+    if type(group) is not dist.ProcessGroup or len(args) < 3 or not has_form or key[0].has_subject:
+        return
     with torch._C.DisableTorchFunction():
-        backend = args[0]._get_backend(tensors[0].device)
-        # A conjugate view or a sparse tensor has a dispatch key that a new dense one lacks.
-        dense = _dispatch_keys(torch.empty(0, device=tensors[0].device))
-        if type(args[0]) is not dist.ProcessGroup or any(_dispatch_keys(tensor) != dense for tensor in tensors):
-            return
+        backend = group._get_backend(flat(first)[0].device)
     if type(backend).__name__ in ("ProcessGroupNCCL", "ProcessGroupGloo") and hasattr(backend, name):
+        repeats, in_reducer = call.group.repeats, key[0].in_reducer
         if len(repeats) >= MOST_CALLS:
             repeats.clear()
-        in_reducer = key[0].in_reducer
         repeats[key] = Repeat(call, getattr(backend, name), name == "allreduce" and not in_reducer, in_reducer)
 
 
 def _start_batch(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     batch = Batch()
     result = original(*args, **kwargs)
-    threads.acting().batch = batch
+    waits.acting_thread().batch = batch
     return result
 
 
 def _end_batch(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    state = threads.acting()
+    state = waits.acting_thread()
     batch, state.batch = state.batch or Batch(), None
     contained(batch.launch)(state)
     try:

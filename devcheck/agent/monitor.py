@@ -34,12 +34,14 @@ def is_running() -> bool:
 
 
 def start() -> None:
+    journal.may_defer = True
     _running.update(stop=threading.Event(), done=threading.Event())
     # Not a threading.Thread: programs that count or join their threads must not meet it.
     _thread.start_new_thread(_run, (_running["stop"], _running["done"]))
 
 
 def stop() -> None:
+    journal.may_defer = False
     _running["stop"].set()
     _running["done"].wait(1)
 
@@ -61,6 +63,7 @@ def _watch(stopping: threading.Event) -> None:
         busy = used - cpu > BUSY_SHARE * (now - clock)
         clock, cpu = now, used
         position = _position()
+        journal.append()
         still, is_due = position == last_position, beat % TICKS_BETWEEN_STATES == 1
         if not still:
             last_position, since = position, now
@@ -76,7 +79,7 @@ def _watch(stopping: threading.Event) -> None:
             if not waiting or _position() == position:  # or it has moved since the waits were read
                 journal.publish({**state, "still_s": now - since})
             if is_remote and is_due:
-                journal.flush()
+                journal.sync()
         if is_due:
             gpus.survey(frame=_main_frame())
         if waiting and not was_waiting:

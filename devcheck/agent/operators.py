@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from . import threads
+from . import waits
 
 # The operators that carry data or synchronise, by the name that users know them under.
 NAMES = {
@@ -69,7 +69,7 @@ class Operator:
     def _reduction_number(self, args: tuple) -> int | None:
         if not self.reduction_at:
             return None
-        given = getattr(threads.acting().options, "reduceOp", None)
+        given = getattr(waits.acting_thread().options, "reduceOp", None)
         if given is not None:
             return hash(given)
         boxed = args[self.reduction_at]  # from C++: slow to read, and opaque in older releases

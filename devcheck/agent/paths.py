@@ -17,7 +17,7 @@ from .threads import ThreadState
 from .vocabulary import Path
 
 MOST_PATHS = 10_000
-LONG_WALK, RENEW_EVERY = 8, 32  # frames; calls
+LONG_WALK, RENEW_EVERY = 8, 128  # frames; calls
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR  # their callers change
 
 

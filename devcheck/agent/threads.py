@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -59,21 +58,6 @@ def current() -> ThreadState:
 def blocks_host() -> bool:
     """Whether torch is set to block a thread in NCCL's `wait()`."""
     return any(os.environ.get(name) == "1" for name in ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT"))
-
-
-def graph_task() -> int:
-    """The number of the backward pass that this thread is running, or -1."""
-    return sys.modules["torch"]._C._current_graph_task_id()
-
-
-def acting() -> ThreadState:
-    """On real GPUs, backward runs on autograd's threads: what they do counts as done by the caller of `backward()`."""
-    state = current()
-    if state.backward is None and graph_task() != -1:
-        callers = [other for other in list(process.threads.values()) if other.backward is not None]
-        if len(callers) == 1:
-            return callers[0]
-    return state
 
 
 def blocking(

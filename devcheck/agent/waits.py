@@ -7,6 +7,7 @@ import sys
 import weakref
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -18,6 +19,8 @@ from .patching import hide_from_compiler, hide_own_frames, wrap
 from .threads import ThreadState, Ticket, blocking, blocks_host, process
 
 MOST_RESULTS = 1_000
+
+graph_task = torch._C._current_graph_task_id  # the number of the backward pass that this thread runs, or -1
 
 
 class _Handles:
@@ -61,6 +64,16 @@ def install() -> None:
     hide_from_compiler(dist.Work.wait, _derive, _issue_and_wait)
 
 
+def acting_thread() -> ThreadState:
+    """On real GPUs, backward runs on autograd's threads: what they do counts as done by the caller of `backward()`."""
+    state = process.threads.get(get_ident()) or threads.current()
+    if state.backward is None and graph_task() != -1:
+        callers = [other for other in list(process.threads.values()) if other.backward is not None]
+        if len(callers) == 1:
+            return callers[0]
+    return state
+
+
 def track(state: ThreadState, ticket: Ticket, tensors: list[torch.Tensor], in_reducer: bool) -> None:
     if state.issued is not None:
         state.issued.append(ticket)
@@ -76,7 +89,7 @@ def track(state: ThreadState, ticket: Ticket, tensors: list[torch.Tensor], in_re
 
 def track_reducer(state: ThreadState, ticket: Ticket) -> None:
     """The reducer waits in a final callback of the graph, which it queues after its last all-reduce."""
-    task, queue = threads.graph_task(), torch.autograd.Variable._execution_engine.queue_callback
+    task, queue = graph_task(), torch.autograd.Variable._execution_engine.queue_callback
     if task == -1:
         return
 
@@ -109,11 +122,11 @@ def wait_for(
         return call(*args, **kwargs)
     if process.stream_lanes:
         streams.wait(tickets)
-    return blocking(threads.acting(), tickets, timeout, call, *args, **kwargs)
+    return blocking(acting_thread(), tickets, timeout, call, *args, **kwargs)
 
 
 def _issue_and_wait(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    state = threads.acting()
+    state = acting_thread()
     outer = state.issued
     tickets: list[Ticket] = []
     state.issued = tickets
@@ -145,7 +158,7 @@ def _derive(original: Callable[..., Any], handle: Any, /, *args: Any, **kwargs: 
 
 def _backward(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     state = threads.current()
-    if state.backward is not None or threads.graph_task() != -1:  # re-entered by activation checkpointing
+    if state.backward is not None or graph_task() != -1:  # re-entered by activation checkpointing
         return original(*args, **kwargs)
     state.backward, state.reducing = sys._getframe(), []
     try:

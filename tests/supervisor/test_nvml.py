@@ -1,5 +1,4 @@
 import contextlib
-import ctypes
 import os
 import subprocess
 from pathlib import Path
