@@ -8,7 +8,7 @@ import tempfile
 
 import devcheck
 
-NAMES = ["verdict", "nodes", "cost", "nccl", "virtual", "scenarios", "reference", "width", "length"]
+NAMES = ["verdict", "nodes", "cost", "nccl", "virtual", "scenarios", "reference", "width", "phases", "length"]
 sys.path[0] = os.path.abspath(sys.path[0])
 compileall.compile_dir(devcheck.__path__[0], quiet=1)  # as pip does, except for an editable install
 

@@ -4,7 +4,6 @@ import json
 import re
 from pathlib import Path
 
-import msgspec
 from measuring import PROGRAMS, output, seconds, show, spread, torchrun
 
 from devcheck.diagnosis.job import Job
@@ -12,7 +11,7 @@ from devcheck.diagnosis.records import State
 from devcheck.diagnosis.source import Sources
 from devcheck.diagnosis.verdict import diagnose
 from devcheck.report.diagnostic import render
-from devcheck.supervisor.journals import Journal
+from devcheck.supervisor.journals import Journal, read_state
 
 
 def widen(records: Path, ranks: int) -> list[tuple[Path, State]]:
@@ -24,11 +23,10 @@ def widen(records: Path, ranks: int) -> list[tuple[Path, State]]:
     copies = []
     for rank in range(ranks):
         text, path = real[str(min(rank, 1))]
-        text = re.sub(r'"rank":\d,"size":2', f'"rank":{rank},"size":{ranks}', text).replace(
-            '"members":[0,1]', f'"members":{list(range(ranks))}'
-        )
+        text = re.sub(r'"rank":\d,"size":2', f'"rank":{rank},"size":{ranks}', text)
         Path(f"{rank}.jsonl").write_text(text)
-        copies.append((Path(f"{rank}.jsonl"), msgspec.json.decode(path.with_suffix(".now").read_bytes(), type=State)))
+        with path.with_suffix(".now").open("rb") as file:
+            copies.append((Path(f"{rank}.jsonl"), read_state(file)))
     return copies
 
 
@@ -44,7 +42,7 @@ def verdict(copies: list[tuple[Path, State]]) -> str:
 
 def main() -> None:
     output("devcheck", "watch", "--out", "runs", "--", *torchrun(2), PROGRAMS / "hang.py", 2_000, expect=1)
-    for ranks in (256, 1_024):
+    for ranks in (256, 1_024, 4_096):
         copies = widen(next(Path("runs").glob("*/records")), ranks)
         times = [seconds(lambda copies=copies: verdict(copies)) for _ in range(3)]
         show(

@@ -128,7 +128,7 @@ def _issue(operator: Operator, args: tuple) -> tuple[ThreadState, Call, list[Tic
         error = failures.in_flight()
         device = gpus.locate(tensors[-1]) if tensors else None
         handling = error and (type(error), failures.message(error))
-        key = (group, path, subject, device, handling, operator.fingerprint(args, tensors))
+        key = (group, path, subject, device, handling, operator.fingerprint(args, tensors, path.in_reducer))
         call, by_hand = _calls.get(key), operator.name == "all_reduce" and not path.in_reducer
         if call is None:
             if len(_calls) >= MOST_CALLS:

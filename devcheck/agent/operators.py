@@ -75,14 +75,15 @@ class Operator:
         boxed = args[self.reduction_at]  # from C++: slow to read, and opaque in older releases
         return boxed._get_method("op")() if boxed._has_method("op") else None
 
-    def fingerprint(self, args: tuple, tensors: list[torch.Tensor]) -> tuple:
+    def fingerprint(self, args: tuple, tensors: list[torch.Tensor], in_reducer: bool) -> tuple:
         """Equal for calls with an equal `signature`, and much quicker."""
         settings = compress(args, self._is_setting)
         return (
             self.schema_name,
             *map(_LAYOUT, tensors),
             *(map(str, settings) if self.name == "all_to_all" else settings),  # its sizes are lists
-            self._reduction_number(args),
+            # DDP's own reducer always sums.
+            None if in_reducer and waits.acting_thread().options is None else self._reduction_number(args),
         )
 
     def signature(self, args: tuple, members: list[int]) -> dict[str, Any]:

@@ -32,11 +32,11 @@ class Job:
         self._statuses: dict[tuple[str, int], r.EndedRecord] = {}  # of processes whose records are not read yet
         self._interned: dict[Call, Call] = {}
         self._grown: set[World] = set()
-        self._expectations: dict[int, list[int]] = {}
 
     def add(self, header: r.ProcessRecord, node: str = "") -> Process:
         process = Process(header, node, end=self._statuses.pop((node, header.pid), None))
         self.processes.append(process)
+        self.spans_nodes |= bool(node)
         self.memo.clear()
         self._by_pid[node, header.pid] = process
         return process
@@ -101,10 +101,7 @@ class Job:
         """The ranks whose records are to be had."""
         if self.spans_nodes or world.is_whole:
             return members
-        key = id(members)  # each line keeps its tuple for as long as the job lasts
-        if key not in self._expectations:
-            self._expectations[key] = [rank for rank in members if rank in world.ranks or world.is_local(rank)]
-        return self._expectations[key]
+        return [rank for rank in members if rank in world.ranks or world.is_local(rank)]
 
     def _apply(self, process: Process, record: r.AnyRecord) -> None:
         match record:
@@ -198,7 +195,6 @@ class Job:
         world.ranks[record.rank], world.sizes[record.rank] = process, record.size
         process.world, process.rank, process.left = world, record.rank, None
         process.failed, process.raised_at = [], None
-        self._expectations.clear()
         self.memo.clear()
 
     def _define(self, process: Process, record: r.CallRecord) -> None:

@@ -26,8 +26,18 @@ def membership_finding(world: World, sources: Sources) -> Finding | None:
 
 def is_disputed(group: Group) -> bool:
     """Whether ranks that disagree on its members meet in the making of this group."""
+    world, namesakes = group.world, group.world.namesakes[group.name]
+    key = ("disputed", world, group.name)
+    return world.remember(key, lambda: _sizes_differ(world) or (len(namesakes) > 1 and _collide(namesakes)))
+
+
+def has_made_another(group: Group, rank: int) -> bool:
+    """Whether this rank has used the group's number for one with other members."""
     namesakes = group.world.namesakes[group.name]
-    return _sizes_differ(group.world) or (len(namesakes) > 1 and _collide(namesakes))
+    makers = group.world.remember(
+        ("makers", group.world, group.name), lambda: {rank: each for each in namesakes for rank in each.meeting.calls}
+    )
+    return makers.get(rank, group) is not group
 
 
 def _sizes_differ(world: World) -> bool:

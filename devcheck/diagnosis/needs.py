@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from .job import ANY_SOURCE, Job, loosely_matched
 from .lines import Line
+from .membership import has_made_another
 from .records import Signature
 from .seats import holder
 from .world import Operation
@@ -94,9 +95,7 @@ def has_gone(job: Job, line: Line, rank: int) -> bool:
         return False
     if rank in group.left or rank in group.world.whole.left:
         return True
-    if line.is_meeting and any(
-        other is not group and rank in other.meeting.calls for other in group.world.namesakes[group.name]
-    ):
+    if line.is_meeting and has_made_another(group, rank):
         return True
     crashed = process.crash is not None and process.now is not None and not process.now.waits
     return process.is_over or (crashed and not (process.now and process.now.helpers))

@@ -62,8 +62,10 @@ def diagnose(job: Job, sources: Sources, status: int | None = None) -> Verdict:
     if all(each.finding.code != "duplicate-device" for each in verdict.conclusions):  # it is the same cause
         verdict.conclusions += [Conclusion(each) for each in stray_contexts(job, sources, final)]
     verdict.conclusions += [Conclusion(each) for world in job.worlds for each in silent_findings(world, sources, final)]
-    distinct = {(each.finding.code, each.finding.summary): each for each in reversed(verdict.conclusions)}
-    verdict.conclusions = [each for each in verdict.conclusions if each in distinct.values()][:MOST_CONCLUSIONS]
+    distinct: dict[tuple[str, str], Conclusion] = {}
+    for each in verdict.conclusions:
+        distinct.setdefault((each.finding.code, each.finding.summary), each)
+    verdict.conclusions = list(distinct.values())[:MOST_CONCLUSIONS]
     return verdict
 
 

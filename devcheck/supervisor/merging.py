@@ -17,7 +17,6 @@ from .manifests import Peer, saved_sources
 def merged(folders: list[Path]) -> Run:
     runs, peers = [folder.load(each) for each in folders], [Peer(each) for each in folders]
     job, sources = Job(), Sources()
-    job.spans_nodes = True
     for peer in peers:
         peer.refresh()
         first = peers[0].manifest

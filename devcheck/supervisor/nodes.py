@@ -118,7 +118,6 @@ class Nodes:
             self.leader = roster.leader()
         self.peers = [] if self.leader else roster.everyone()
         for peer in self.peers:
-            self._job.spans_nodes = True
             peer.read_into(self._job)
 
     def lead(self, summary: Summary, urgent: bool, suspects: list[int], frozen: bool) -> None:

@@ -90,7 +90,7 @@ PROGRAMS = {
     "host-sleeps-in-its-synchronisation": crossed(SYNC, "os.putenv('STANDIN_SLEEPY', '1'); data.cpu()", "deadlock"),
     "host-waits-in-backward": crossed(
         SYNC,
-        "leaf = ones().requires_grad_(); leaf.register_hook(lambda grad: grad.cpu() is None or None); leaf.sum().backward()",
+        "x = ones().requires_grad_(); x.register_hook(lambda grad: grad.cpu().cuda()); x.sum().backward()",
         "deadlock",
     ),
     # Order.
@@ -177,9 +177,8 @@ PROGRAMS = {
         group = dist.new_group()
         if rank == 2:
             time.sleep(1.5)
-        for work in dist.batch_isend_irecv([
-            dist.P2POp(dist.isend, ones(), (rank + 1) % size, group), dist.P2POp(dist.irecv, ones(), (rank - 1) % size, group)
-        ]):
+        ring = [(dist.isend, (rank + 1) % size), (dist.irecv, (rank - 1) % size)]
+        for work in dist.batch_isend_irecv([dist.P2POp(call, ones(), peer, group) for call, peer in ring]):
             work.wait()
         """,
         ranks=3,

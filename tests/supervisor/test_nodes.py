@@ -164,7 +164,12 @@ def test_another_node_leads_once_the_first_has_left():
 @pytest.mark.skipif(not shutil.which("strace"), reason="it needs strace")
 def test_a_healthy_job_is_gentle_on_the_shared_folder():
     tracing = ["strace", "--follow-forks", "--seccomp-bpf", "--trace=%file", "--output=calls-{rank}"]
-    body = "for step in range(30):\n    time.sleep(0.2 * (step % 4 == rank))\n    dist.barrier()\ndist.destroy_process_group()"
+    body = """
+        for step in range(30):
+            time.sleep(0.2 * (step % 4 == rank))
+            dist.barrier()
+        dist.destroy_process_group()
+    """
     assert [task.finish().status for task in start_tasks(4, body, tracing)] == [0] * 4
     for rank in range(4):
         calls = [line for line in Path(f"calls-{rank}").read_text().splitlines() if "shared/" in line]

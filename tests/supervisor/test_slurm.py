@@ -48,8 +48,25 @@ open(f"ready-{rank}", "w").close()
 heard = [signal.sigwaitinfo(AWAITED)]
 while more := signal.sigtimedwait(AWAITED, 1):  # room for a signal that must not come
     heard.append(more)
-senders = ["devcheck" if each.si_pid == os.getppid() else "Slurm" for each in heard]
-open(f"heard-{rank}", "w").write("\\n".join(f"{signal.Signals(each.si_signo).name} {by}" for each, by in zip(heard, senders)))
+with open(f"heard-{rank}", "w") as file:
+    for each in heard:
+        print(signal.Signals(each.si_signo).name, "devcheck" if each.si_pid == os.getppid() else "Slurm", file=file)
+"""
+BYSTANDER = """
+import os, subprocess, time
+def gate(name):
+    while not os.path.exists(name):
+        time.sleep(0.01)
+gate("pid")
+pid, other = int(open("pid").read()), None
+while other is None or other.pid != pid:
+    other and other.kill()
+    with open("/proc/sys/kernel/ns_last_pid", "w") as last:  # of this node's own PID namespace
+        last.write(str(pid - 1))
+    other = subprocess.Popen(["cat"], stdin=subprocess.PIPE)
+open("bystander", "w").close()
+gate("over")
+print("bystander", other.poll())
 """
 EACH_TASK = "srun sh -c 'exec devcheck watch --out shared --json $SLURM_PROCID.json -- python train.py'"
 AROUND_SRUN = "devcheck watch --out shared --json 0.json -- srun python train.py"
@@ -133,12 +150,7 @@ if rank == 1:
     os.rename("pid.next", "pid")
 gate("bystander")
 {HANG}"""
-    Path("bystander.py").write_text(
-        "import os, subprocess, time\nwhile not os.path.exists('pid'): time.sleep(0.01)\npid = int(open('pid').read())\n"
-        "while True:\n    open('/proc/sys/kernel/ns_last_pid', 'w').write(str(pid - 1))\n"
-        "    other = subprocess.Popen(['cat'], stdin=subprocess.PIPE)\n    if other.pid == pid: break\n    other.kill()\n"
-        "open('bystander', 'w').close()\nwhile not os.path.exists('over'): time.sleep(0.01)\nprint('bystander', other.poll())\n"
-    )
+    Path("bystander.py").write_text(BYSTANDER)
     far_pids = "srun --nodes=1 --ntasks=1 --nodelist=node1 sh -c 'echo 20000 > /proc/sys/kernel/ns_last_pid'"
     job = Batch(
         slurm, f"{far_pids}; python bystander.py & {AROUND_SRUN}; status=$?; touch over; wait; exit $status", body
