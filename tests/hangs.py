@@ -310,6 +310,19 @@ PROGRAMS = {
         "no rank had ended before",
         blamed=[],
     ),
+    "leaves-without-waiting": Program(
+        """
+        data = torch.ones(1 << 24)
+        work = dist.isend(data, 0) if rank == 1 else None
+        if rank == 1:
+            os._exit(0)
+        time.sleep(1)
+        dist.recv(data, 1)  # <-
+        """,
+        MISSING,
+        "rank 1 left while rank 0 was still in `recv()`",
+        blamed=[1],
+    ),
     "metrics-in-another-order": Program(
         """
         from torchmetrics import SumMetric

@@ -36,7 +36,7 @@ def install() -> None:
     before(sys, "exit", _remember_exit)
     before(os, "_exit", _exiting_at_once)
     for name in ("execv", "execve"):
-        before(os, name, lambda *_, **__: journal.deferred and journal.append())
+        before(os, name, lambda *_, **__: journal.append() if journal.deferred else None)
     wrap(os, "waitpid", _waitpid)
     os.register_at_fork(after_in_child=_last_exit.clear)
     after_import("multiprocessing.process", lambda module: wrap(module.BaseProcess, "_bootstrap", _bootstrap))

@@ -100,21 +100,30 @@ def _in_the_past(label: str) -> str:
 
 
 def transport_finding(world: World, deaths: list[Death], sources: Sources) -> Finding | None:
-    """Connections broke, and no rank had ended before."""
+    """Connections broke, and no rank had failed before."""
     broken = [each for each in deaths if each.failure and each.is_transport_error and each.process.failed]
     if not broken or not world.is_whole:
         return None
     first = min(broken, key=lambda death: death.process.raised_at or 0)
-    for process in set(world.ranks.values()) - {each.process for each in broken}:
-        end = process.crash or process.exit or process.end
-        is_later = end and process.node == first.process.node and end.time > (first.process.raised_at or 0)
-        if process.left or (end and not is_later and process.status != -signal.SIGTERM):
-            return None
     operation, ranks = first.process.failed[0], [each.process.seat or 0 for each in broken]
-    summary = f"the connection failed in {activity(operation)}, and no rank had ended before"
-    notes = [f"torch says {headline(first.failure)}"] if first.failure else []
     site = _site(operation, ranks, "lost the connection", sources)
-    return finding("transport-failure", summary, _NETWORK_HELP, [site], notes, blamed=[])
+    notes = [f"torch says {headline(first.failure)}"] if first.failure else []
+    others = {world.ranks[rank] for rank in operation.line.members if rank in world.ranks}
+    gone = [each for each in others - {death.process for death in broken} if _had_gone(each, first.process)]
+    if not gone:
+        summary = f"the connection failed in {activity(operation)}, and no rank had ended before"
+        return finding("transport-failure", summary, _NETWORK_HELP, [site], notes, blamed=[])
+    left = [each.seat or 0 for each in gone]
+    summary = f"{wording.ranks(left)} left while {wording.do(ranks, 'were')} still in {activity(operation)}"
+    help = "wait for every asynchronous operation, and call `barrier()` on every rank before it exits"
+    return finding("missing-collective", summary, help, [site], notes, blamed=left)
+
+
+def _had_gone(peer: Process, waiter: Process) -> bool:
+    """A launcher ends the others once one has failed. Another node's clock says nothing about the order."""
+    end = peer.crash or peer.exit or peer.end
+    is_later = end and peer.node == waiter.node and end.time > (waiter.raised_at or 0)
+    return bool(peer.left or (end and not is_later and peer.status != -signal.SIGTERM))
 
 
 def _site(operation: Operation, ranks: list[int], label: str, sources: Sources) -> Site:

@@ -18,6 +18,7 @@ LEFT_OUT = {
     "issued-is-not-blocked": "a group's first use blocks the host",
     "thread-ends-the-wait": "both threads use one stream",
     "timeout-is-caught": "NCCL's timeout cannot be caught",
+    "leaves-without-waiting": "the sender waits in its first send",
     "own-timeout-for-a-slow-rank": "see test_timeouts.py",
     "timeout-behind-a-rank-that-only-waits-too": "see test_timeouts.py",
     "connection-breaks-with-every-rank-alive": "see test_timeouts.py",
