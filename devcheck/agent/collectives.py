@@ -55,7 +55,7 @@ def install() -> None:
     after_import("torch.distributed._symmetric_memory", _watch_symmetric_memory)
     for part in (methods, waits, replicas, steps, decisions):
         part.install()
-    if torch.version.cuda and not gpus.virtual:
+    if not gpus.virtual and torch.cuda._is_compiled():
         streams.install()
         graphs.install()
         monitor.gpu_observers.append(launches.Observer().describe)

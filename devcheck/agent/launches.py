@@ -135,8 +135,10 @@ def _read(recorded_groups: set[str]) -> Pending:
         else:
             unobserved.append(at)
     incomplete = {}
-    if by_group:
-        torch._C._cuda_setDevice(launches[-1][1][3].device)  # or asking would make a context on this thread's GPU 0
+    # Asking makes a context on this thread's current GPU, which at first is GPU 0.
+    device = next(filter(torch._C._cuda_hasPrimaryContext, range(torch._C._cuda_getDeviceCount())), None)
+    if by_group and device is not None:
+        torch._C._cuda_setDevice(device)
         for active in _flight_recorder(entries=True).get("entries", ()):
             # An entry belongs to the group's last launch before it. torch's numbers count batches in their own way.
             own = by_group.get(active["process_group"][0], [])

@@ -50,6 +50,8 @@ for batch in loader:
     step(model, optimizer, batch)
     dist.all_reduce(ones(1000), async_op=True).wait()
     del batch
+    kernel(0.3)  # so that the monitor asks what is incomplete
+    dist.broadcast(ones(), 0)
     torch.cuda.synchronize()
     time.sleep(0.3)  # for torch's watchdog to let go of its work
     say(torch.cuda.memory_allocated())

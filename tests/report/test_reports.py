@@ -59,6 +59,12 @@ def test_a_saved_folder_of_format_1_opens_whole_without_its_scripts(kind, cases)
     assert not tags(texts["html"]) & {"script", "link", "src", "href"} and len(texts["md"]) < 65_536
 
 
+def test_the_node_folders_of_format_1_are_still_merged():
+    assert devcheck("report", SAVED / "node-0", SAVED / "node-1", "-o", "merged.json").status == 0
+    (finding,) = json.loads(Path("merged.json").read_text())["findings"]
+    assert (finding["code"], [site["line"] for site in finding["sites"]]) == ("deadlock", [9, 9])
+
+
 def test_nothing_private_or_active_reaches_a_report(tmp_path):
     secrets = {
         "MY_SERVICE_TOKEN": "plain-words-value",
