@@ -28,7 +28,7 @@ def expiry(job: Job, world: World, deaths: list[Death]) -> Expiry | None:
     delay = _raised(job, world, deaths) or _aborted(world, deaths)
     if delay is None:
         return None
-    # A rank that has an error of its own, after the timeout, may be the one that was late for that very reason.
+    # A rank's own error after the timeout is still reported, behind it.
     return Expiry(delay, {each.process for each in deaths if each.process not in delay.ended and not _is_own(each)})
 
 

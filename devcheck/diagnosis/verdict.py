@@ -1,31 +1,30 @@
 """Puts the families together: one conclusion for each cause, the root cause first."""
 
-import math
 from dataclasses import dataclass, field
 
-from . import delays, wording
+from . import delays
+from .broken_waits import broken_waits
 from .contexts import stray_contexts
 from .crashes import Death, crash_finding, death_of
 from .deadlocks import cycle_finding, find_cycle
 from .divergence import divergence_finding, first_divergence
 from .emulation import limit_met
+from .fallout import follows_from, hidden_errors
 from .findings import Finding
 from .job import Job, loosely_matched
 from .lines import Line
 from .membership import membership_finding
-from .needs import has_gone, need, role
+from .needs import has_gone
 from .placement import placement_finding
 from .proof import Block
 from .seats import holder
 from .silent import silent_findings
 from .source import Sources
 from .timeouts import expiry, timeout_finding, transport_finding
-from .transport import is_transport_error
 from .waiting import Standstill, standstills
-from .world import Operation, Process, World
+from .world import Process, World
 
 MOST_CONCLUSIONS = 10
-UNWINDING_ROWS = 8  # a rank that has issued more than this under one exception has handled it
 
 
 @dataclass
@@ -100,18 +99,18 @@ def _of_world(
     if expired and (expired.delay.late or expired.delay.blocks):  # what happened after it says no more than that
         broken_off = dict(expired.delay.blocks)
     else:
-        broken_off = _broken_off(job, world, deaths, set(blocks), status)
+        broken_off = broken_waits(job, world, deaths, set(blocks), status)
     held = {**broken_off, **blocks}
     clashes = _clashes(world, held)
     suspects = [*clashes, *(block.operation[::2] for block in held.values())]
-    hidden = [death for line, position in dict.fromkeys(suspects) for death in _hidden_errors(world, line, position)]
+    hidden = [death for line, position in dict.fromkeys(suspects) for death in hidden_errors(world, line, position)]
     awaited = {holder(job, world, rank) for block in _distinct(held) for rank in block.on}
     hiding = {each.process for each in hidden}
     causes = [
         death
         for death in {death.process: death for death in [*hidden, *deaths]}.values()
         if not death.is_transport_error and (not death.is_orderly or death.process in awaited)
-        if death.process in hiding or not _follows_from(death, clashes, held)
+        if death.process in hiding or not follows_from(death, clashes, held)
     ]
     membership = membership_finding(world, sources)
     if membership and not hidden:
@@ -130,7 +129,7 @@ def _of_world(
     if not crashes and not explained and (hang := _hang(job, world, held, sources)):
         hang.rests_on_waits = not broken_off
         conclusions.append(hang)
-    elif not crashes and not explained and expired:
+    elif expired and not explained and expired.delay.ended.isdisjoint(death.process for death in causes):
         row = expired.delay.wait.operation[::2]
         conclusions.append(Conclusion(timeout_finding(world, expired.delay, sources), world, row))
     if not crashes and not conclusions and (status is not None or all(each.is_over for each in seated)):
@@ -164,105 +163,6 @@ def _clashes(world: World, held: dict[int, Block]) -> list[tuple[Line, int]]:
         if unseen and line.conflict_at(position):
             fresh[line] = min(position, fresh.get(line, position))
     return found + list(fresh.items())
-
-
-def _broken_off(job: Job, world: World, deaths: list[Death], blocked: set[int], status: int | None) -> dict[int, Block]:
-    """Waits that nobody answered and that are over: the rank raised, was killed, or its backend let it pass."""
-    dead = {death.process for death in deaths}
-    found: dict[int, Block] = {}
-    answers: dict[tuple, tuple[tuple[int, ...], bool]] = {}
-    for rank, process in world.ranks.items():
-        # A wait that raised is the program's own affair if it then runs to a good end.
-        if process.failed and process.world is world:
-            operations = process.failed if process in dead or (status and process.is_over) else []
-        elif process.is_over or rank in world.whole.left:
-            operations = _unanswered(world, process, rank)
-        else:
-            operations = []
-        for operation in operations:
-            needed, key = need(operation).ranks, (role(operation), process.timed_out)
-            if key not in answers:
-                answers[key] = (
-                    tuple(other for other in needed if _went_first(job, operation.line, other, process)),
-                    all(other in blocked or (other in world.ranks and world.ranks[other].failed) for other in needed),
-                )
-            gone, peers_held = answers[key]
-            if gone or (process.failed and (peers_held if needed else operation.line.conflict_at(operation.position))):
-                found.setdefault(rank, Block(operation, gone or needed))
-    return found
-
-
-def _went_first(job: Job, line: Line, rank: int, waiter: Process) -> bool:
-    """A slow rank that its launcher ends after the waiter's timeout was not missing."""
-    peer = holder(job, line.group.world, rank)
-    return has_gone(job, line, rank) and not (waiter.timed_out and peer and peer.end and not peer.exit)
-
-
-def _unanswered(world: World, process: Process, rank: int) -> list[Operation]:
-    last_waits = process.state.waits if process.state and not process.exit else []
-    launches = process.state.launches if process.state and not process.exit else []
-    waited = process.operations_of(ticket for wait in last_waits for ticket in wait.tickets)
-    waited += process.operations_of(ticket for launch in launches if launch.observed for ticket in launch.tickets)
-    lines = [line for line, _ in process.lanes.values() if line.group.world is world and line.kind == "collective"]
-    firsts = [Operation(line, rank, line.checked) for line in lines if line.broken_at is None]
-    synchronous = [each for each in firsts if each.call and each.call.signature.sync]
-    return [each for each in waited if each.line.group.world is world] + synchronous
-
-
-def _hidden_errors(world: World, line: Line, position: int) -> list[Death]:
-    """Exceptions on their way up, whose `finally` or `except` is stuck in this row."""
-    row = line.row(position)
-    errors = {rank: call.spot.unwinding for rank, call in row.items() if call.spot.unwinding}
-    errors.update(
-        {
-            rank: spot.unwinding
-            for rank in line.absent(position)
-            if (spot := world.whole.left.get(rank)) and spot.unwinding
-        }
-    )
-    if len(errors) == len(line.members):
-        return []
-    deaths = []
-    for rank, failure in errors.items():
-        earlier = line.call(rank, position - UNWINDING_ROWS) if position >= UNWINDING_ROWS else None
-        if not is_transport_error(failure) and not (earlier and earlier.spot.unwinding == failure):
-            hidden_by = wording.activity(row[rank]) if rank in row else ""
-            deaths.append(Death(world.ranks[rank], 0, failure, hidden_by=hidden_by))
-    return deaths
-
-
-def _follows_from(death: Death, clashes: list[tuple[Line, int]], held: dict[int, Block]) -> bool:
-    """Whether a rank died of a collective that had already gone wrong."""
-    rank = death.process.rank
-    if rank is None:
-        return False
-    if rank in held and (death.failure is None or death.process.failed):
-        return death.failure is not None or death.is_orderly or not _killed_first(death, held)
-    for line, position in clashes:
-        call, conflict = line.call(rank, position), line.conflict_at(position)
-        same_line = call and death.failure and death.failure.frames[:1] == call.spot.frames[:1]
-        if call and (
-            same_line or (conflict and conflict.fatal) or line.in_step_at < position and death.failure is None
-        ):
-            return True
-    return False
-
-
-def _killed_first(death: Death, held: dict[int, Block]) -> bool:
-    """A rank that is killed while it waits is the cause, unless the rank that it waited for had gone before."""
-    block = held[death.process.rank or 0]
-    world = block.operation.line.group.world
-    firsts, _ = world.remember(("first ends", id(block.on)), lambda: (_first_ends(world, block.on), block.on))
-    return firsts.get(death.process.node, -math.inf) > death.time
-
-
-def _first_ends(world: World, ranks: tuple[int, ...]) -> dict[str, float]:
-    """By node, as each has its own clock. It is minus infinity while one of them lives."""
-    firsts: dict[str, float] = {}
-    for peer in filter(None, map(world.ranks.get, ranks)):
-        end = peer.crash or peer.exit or peer.end
-        firsts[peer.node] = min(end.time if end else -math.inf, firsts.get(peer.node, math.inf))
-    return firsts
 
 
 def _crashes(deaths: list[Death], waiters: list[int], world: World | None, sources: Sources) -> list[Conclusion]:

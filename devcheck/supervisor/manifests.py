@@ -42,6 +42,7 @@ class Summary(msgspec.Struct):
     ranks: int = 0
     collectives: int = 0
     notices: list[str] = []
+    gaps: list[str] = []
     timeline: Timeline | None = None
     waits: list[Waiting] = []
 

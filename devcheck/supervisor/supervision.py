@@ -192,6 +192,7 @@ class Supervision:
         job, conclusions, sources = self.job, self.watchdog.conclusions, self.watchdog.sources
         summary = Summary(self.watchdog.findings, job.ranks, job.collectives, coverage.remote_ranks(job))
         if detailed:
+            summary.gaps = coverage.gaps(job, [])
             summary.timeline = timeline.timeline(job, conclusions, sources)
             summary.waits = timeline.waits(job, conclusions, sources)
         return summary
@@ -258,6 +259,7 @@ class Supervision:
         seen = self._summary(detailed=not self._own_error)
         if self.nodes.led and (whole := self.nodes.led.summary):
             seen = replace(whole, timeline=whole.timeline or seen.timeline, waits=whole.waits or seen.waits)
+            gaps = list(dict.fromkeys([*gaps, *whole.gaps]))
         return Outcome(
             findings=self.watchdog.findings,
             status=self._status() if finished else None,
