@@ -217,6 +217,16 @@ PROGRAMS = {
         "deadlock",
         "different groups",
     ),
+    "groups-in-opposite-order-under-debug-detail": Program(
+        """
+        dist.set_debug_level(dist.DebugLevel.DETAIL)
+        groups = [dist.new_group(), dist.new_group()]
+        for group in groups[:: 1 - 2 * rank]:
+            dist.all_reduce(torch.ones(1), group=group)  # <-
+        """,
+        "deadlock",
+        hangs=True,
+    ),
     "subgroup-skipped": Program(
         """
         pair = dist.new_group([0, 1])
@@ -276,6 +286,23 @@ PROGRAMS = {
         """,
         "collective-timeout",
         "rank 1 was over 2 s late for `barrier()`",
+        blamed=[1],
+    ),
+    "timeout-for-a-stopped-rank": Program(
+        """
+        pids = [None] * size
+        dist.all_gather_object(pids, os.getpid())
+        group = dist.new_group(timeout=timedelta(seconds=5))
+        dist.barrier(group)  # <-
+        if rank == 1:
+            os.kill(os.getpid(), signal.SIGSTOP)  # <-
+        try:
+            dist.barrier(group)
+        finally:
+            os.kill(pids[1], signal.SIGKILL)
+        """,
+        "collective-timeout",
+        "what has stopped this rank",
         blamed=[1],
     ),
     "timeout-behind-a-rank-that-only-waits-too": Program(

@@ -28,6 +28,7 @@ class Call:
         self.emulated = has_nccl and bool(gpus.virtual)
         self.is_message = operation in ("send", "recv")
         self.sync, self.may_end_alone = signature["sync"], operation in _MAY_END_ALONE
+        self._is_compared = group.compares_calls and not self.is_message
         self.line = b""  # the whole record of issuing it once more
         on_stream = on_gpu and not gpus.virtual
         channel = (operation, signature.get("peer"), self.signature["tag"]) if self.is_message else ()
@@ -71,7 +72,9 @@ class Call:
         """Record it, before the backend has it. Empty under a graph's capture."""
         route = self.route
         if route is None:
-            return self._record()
+            tickets = self._record()
+            state.connecting = tickets if self._is_compared else ()
+            return tickets
         if torch._C._cuda_isCurrentStreamCapturing():
             graphs.on_replay(self._replay)
             return []
@@ -81,7 +84,7 @@ class Call:
         if state.batch:
             state.batch.add(self, tickets)
         else:
-            state.connecting = state.connecting if tickets[0][1] else tickets
+            state.connecting = tickets if self._is_compared or not tickets[0][1] else state.connecting
             streams.launch(tickets, route, self.may_end_alone, self.sync)
         return tickets
 
@@ -107,7 +110,7 @@ class Call:
             state.launching = state.connecting = ()
 
     def _failed(self, state: ThreadState, tickets: list[Ticket], error: Exception) -> None:
-        if self.route is not None and _is_from_waiting(error):
+        if _is_from_waiting(error):
             threads.record_failure([*tickets, *state.connecting], error)
             return
         ticket = tickets.pop()  # which takes it out of the streams' log too
@@ -139,10 +142,11 @@ class Batch:
 
 
 def _is_from_waiting(error: Exception) -> bool:
-    """NCCL waits for its peers while it connects, so an error of the call itself may be about them."""
+    """An error of the call itself may be about a peer: NCCL waits while it connects, and gloo finds it gone."""
     text = failures.message(error).lower()
     about_peers = ("timeout", "timed out", "ncclremoteerror", "connection", "failed to recv")
-    return isinstance(error, torch.distributed.DistError) and any(phrase in text for phrase in about_peers)
+    is_nccls = isinstance(error, torch.distributed.DistError) and any(phrase in text for phrase in about_peers)
+    return is_nccls or "gloo/transport" in text
 
 
 def _forget_numbers() -> None:

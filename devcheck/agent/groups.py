@@ -33,6 +33,8 @@ class Group:
         self.lanes: dict[tuple, Lane] = {}
         self.repeats: dict[tuple, Any] = {}  # see methods.py
         self.is_connected = is_bound
+        # TORCH_DISTRIBUTED_DEBUG=DETAIL: each collective first waits for all members, to compare their calls.
+        self.compares_calls = _c10d.get_debug_level() == _c10d.DebugLevel.DETAIL
         # Otherwise each pair has a communicator of its own for the messages that are not batched.
         self.serialises_messages = is_bound and release() >= (2, 8) and "nccl-lazy" not in backend
         seconds = timeout.total_seconds() if hasattr(timeout, "total_seconds") else None
@@ -73,7 +75,7 @@ def install(c10d: Any) -> None:
     wrap(c10d, "_new_process_group_helper", _new_process_group)
     wrap(c10d, "split_group", _split_group)
     before(c10d, "destroy_process_group", _leave)
-    before(c10d, "_abort_process_group", _leave)
+    before(c10d, "_abort_process_group", lambda group=None: _leave(group, aborted=True))
     os.register_at_fork(after_in_child=_forget)
 
 
@@ -206,12 +208,12 @@ def _announce_split(original: Callable[..., Any], args: tuple, kwargs: dict[str,
     return [parent.record_creation("split_group", SPLITTING)] if parent and is_valid else []
 
 
-def _leave(group: Any = None) -> None:
+def _leave(group: Any = None, aborted: bool = False) -> None:
     whole = group is None or group is _c10d._world.default_pg
     left = _joined[0] if whole and _joined else known.pop(id(group), None)
     if left is not None:
         left.repeats.clear()  # they keep its backend alive
         spot = {**paths.describe_here(), "unwinding": failures.describe_in_flight()}
-        journal.write("leave", group=left.id, spot=spot)
+        journal.write("leave", group=left.id, spot=spot, aborted=aborted)
     if whole:
         _forget()

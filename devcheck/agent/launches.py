@@ -17,7 +17,7 @@ import torch
 
 from . import gpus, graphs, stacks, streams
 from .streams import LAUNCH, RECORD, WAIT
-from .threads import ThreadState, process
+from .threads import ThreadState, blocks_host, process
 
 MOST_UNOBSERVED = 32
 REFRESH_S = 0.2  # torch's own count of what is complete may be 0.1 s behind
@@ -110,7 +110,9 @@ class Observer:
             reading_for = (streams.log[-1], counts)
             is_news = reading_for[0] is not self._read_for[0] or counts != self._read_for[1]
             if is_news or (self._pending.launches and time.monotonic() - self._read_at >= REFRESH_S):
-                self._pending = _read(set(summary.get("pg_config", ())))
+                # With a blocking wait torch has no watchdog, and its entries are never marked as complete.
+                recorded = set(() if blocks_host() else summary.get("pg_config", ()))
+                self._pending = _read(recorded)
                 self._read_at, self._read_for = time.monotonic(), reading_for
             return self._pending
 

@@ -88,10 +88,21 @@ def install() -> None:
     # `wait_stream`, `record_event` and `wait_event` all come down to these two.
     before(torch.cuda.Event, "record", _recorded)
     before(torch.cuda.Event, "wait", _awaited)
+    before(torch.UntypedStorage, "copy_", _copying)
     for name in ("_cuda_setStream", "_accelerator_setStream"):
         wrap(torch._C, name, _switching)
     for name in ("__enter__", "__exit__"):
         wrap_native(torch.Stream, name, _switching)
+
+
+def _copying(target: Any, source: Any, non_blocking: bool = False) -> None:
+    """A storage's copy, as in `torch.save`, waits for its stream with the GIL held, which would silence the monitor.
+
+    So the same wait is made first, without the GIL.
+    """
+    on_gpus = [each.device for each in (target, source) if each.device.type == "cuda"]
+    if log and len(on_gpus) == 1 and not non_blocking and not torch.cuda.is_current_stream_capturing():
+        torch.cuda.current_stream(on_gpus[0]).synchronize()
 
 
 def _handle(stream: Any) -> int | None:

@@ -18,6 +18,8 @@ REPORTING_S = 1.2  # a rank whose host runs on tells of its launches once a seco
 MOST_TRACKED, MOST_KEPT = 4, 16  # rows at once, and in all
 DEFAULT_TIMEOUTS_S = {True: 600.0, False: 1800.0}  # NCCL's and gloo's
 
+SILENT = "was last seen here; it is stopped, or holds the GIL"
+
 Place = tuple[Stack, str]
 
 
@@ -98,10 +100,14 @@ def place_of(process: Process | None) -> Place:
     state = process and process.state
     if process is None:
         return (), "has not been started"
-    if process.is_over or not state:
-        return (), "has exited" if process.is_over else "has not reported yet"
+    if process.is_over:
+        return (), "has exited"
+    if process.last_call and process.now is None and (process.is_silent or not state):  # that is the later news
+        return process.last_call.spot.frames, SILENT if process.is_silent else "was last seen here"
+    if not state:
+        return (), "has not reported yet"
     if process.is_silent:
-        return state.frames, "was last seen here; it is stopped, or holds the GIL"
+        return state.frames, SILENT
     if wait := awaited(process):
         return state.frames, f"waits in {activity(wait.operation)}"
     deeper = state.innermost and state.innermost not in state.frames[:1]

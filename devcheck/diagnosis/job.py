@@ -68,7 +68,7 @@ class Job:
         self._note_files(record.frames)
 
     def read(self, process: Process, records: Iterable[r.AnyRecord]) -> None:
-        calls, issued = process.calls, 0
+        calls, issued, call = process.calls, 0, process.last_call
         for record in records:
             if type(record) is int:
                 lane, call = calls[record]
@@ -77,6 +77,7 @@ class Job:
             else:
                 self._apply(process, record)
         process.operations += issued
+        process.last_call = call
         self.memo.clear()
         if process.world:
             self._grown.add(process.world)
@@ -151,6 +152,9 @@ class Job:
                 if group is group.world.whole:
                     process.left = record.spot
                 self._note_spot(record.spot)
+                for line, _ in process.lanes.values() if record.aborted else ():
+                    if line.kind != "creation" and group in (line.group, group.world.whole):
+                        line.break_at(min(map(line.count, line.members)) - 1)
             case r.CrashRecord():
                 process.crash = process.crash or record
                 self._note_spot(r.Spot(unwinding=record.failure))

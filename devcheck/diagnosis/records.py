@@ -159,6 +159,7 @@ class FailedRecord(Record, tag="failed"):
 class LeaveRecord(Record, tag="leave"):
     group: int
     spot: Spot
+    aborted: bool = False  # the program has given up what was under way
 
 
 class CrashRecord(Record, tag="crash"):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from . import wording
 from .crashes import Death, headline
-from .delays import Awaited, Delay, activity, late_ranks, timeout_of
+from .delays import SILENT, Awaited, Delay, activity, late_ranks, timeout_of
 from .findings import Finding, Site, finding
 from .job import Job
 from .records import Stack
@@ -79,10 +79,13 @@ def timeout_finding(world: World, delay: Delay, sources: Sources) -> Finding:
     unseen = [rank for rank in operation.line.members if rank not in world.ranks and rank not in delay.late]
     if delay.late:
         summary = f"{wording.do(delay.late, 'were')} over {limit} late"
-        summary += f" for {activity(operation)}, and the timeout ended the job"
+        awaited = f"a message with rank {operation.rank}" if operation.line.kind == "channel" else activity(operation)
+        summary += f" for {awaited}, and the timeout ended the job"
         places = wording.fold(delay.late, lambda place: place)[:MOST_SITES]
         sites = [sources.site(ranks, frames, _in_the_past(label)) for ranks, (frames, label) in places]
         help = "make this part faster or share it among the ranks, or raise `timeout=` of the group to cover it"
+        if all(label == SILENT for _, label in delay.late.values()):
+            help = "see what has stopped this rank, or which native call holds its GIL: `py-spy dump --native` shows it"
         notes = [f"the backend's error comes from {wording.ranks(delay.waiters)}, which only waited"]
         return finding("collective-timeout", summary, help, [*sites, waiting], notes, blamed=delay.late)
     if unseen or operation.line.absent(operation.position):

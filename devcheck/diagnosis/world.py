@@ -40,6 +40,7 @@ class Process:
     rank: int | None = None
     operations: int = 0
     state: r.State | None = None
+    last_call: Call | None = None
     quiet_since: float = 0  # it has issued nothing since then
     is_silent: bool = False  # its agent no longer reports
     crash: r.CrashRecord | None = None

@@ -22,7 +22,7 @@ CONFIRMING_BEATS = 3
 SETTLE_S = 0.2
 UNDOABLE_SETTLE_S = 2
 SUSPECT_S = 0.5  # for the native stacks of new suspects to come in
-SILENT_S = 4
+SILENT_S, SILENT_ELSEWHERE_S = 2, 4  # a process that waits for nothing reports once a second
 
 _RUNS_ON = "devcheck lets the job run on, because "
 
@@ -139,10 +139,11 @@ class Watchdog:
 
     def _notice_silence(self, now: float) -> None:
         for process in self.job.processes:
-            if process.state and not process.is_over:
+            if process.runs_torch and not process.is_over:
+                latest = process.state.beat if process.state else 0
                 beat, heard_at = self._beats.get(process, (-1, now))
-                self._beats[process] = (process.state.beat, heard_at if beat == process.state.beat else now)
-                process.is_silent = now - self._beats[process][1] > SILENT_S
+                self._beats[process] = (latest, heard_at if beat == latest else now)
+                process.is_silent = now - self._beats[process][1] > (SILENT_ELSEWHERE_S if process.node else SILENT_S)
 
     def freeze(self, world: World | None = None) -> None:
         """What follows is devcheck's or the user's doing, and says nothing about the job."""

@@ -19,6 +19,7 @@ LEFT_OUT = {
     "thread-ends-the-wait": "both threads use one stream",
     "timeout-is-caught": "NCCL's timeout cannot be caught",
     "leaves-without-waiting": "the sender waits in its first send",
+    "timeout-for-a-stopped-rank": "see test_timeouts.py",
     "own-timeout-for-a-slow-rank": "see test_timeouts.py",
     "timeout-behind-a-rank-that-only-waits-too": "see test_timeouts.py",
     "connection-breaks-with-every-rank-alive": "see test_timeouts.py",

@@ -1,5 +1,6 @@
 """Hangs that only NCCL has, and healthy programs that stand still with work on their GPUs."""
 
+import dataclasses
 import functools
 
 import pytest
@@ -10,6 +11,7 @@ pytestmark = pytest.mark.standin
 
 MISSING, MISMATCH = "missing-collective", "collective-mismatch"
 BOUND = "'nccl', device_id=torch.device('cuda', rank)"
+BLOCKING = "os.environ['TORCH_NCCL_BLOCKING_WAIT'] = '1'"
 LARGE = 1 << 20
 hang = functools.partial(nccl, hangs=True)
 
@@ -58,6 +60,11 @@ def crossed(first, pause, *expected, **options):
     return nccl(CROSSED.format(first=marked, pause=pause), *expected, groups=2, hangs=bool(expected), **options)
 
 
+def with_setting(setting, pause, *expected, first=SYNC):
+    program = crossed(first, pause, *expected)
+    return dataclasses.replace(program, body=f"{setting}\n{program.body}")
+
+
 PROGRAMS = {
     # What a host may be doing while it stands still.
     "host-sleeps": crossed(SYNC, "time.sleep(1.5)"),
@@ -77,6 +84,7 @@ PROGRAMS = {
     "host-fills-its-queue-behind-a-long-kernel": crossed(ASYNC, "kernel(1.5); [data.add_(1) for _ in range(1500)]"),
     "host-reads-an-item": crossed(SYNC, "data[0].item()", "deadlock"),
     "host-prints": crossed(ASYNC, "work.wait(); print(data)", "deadlock"),
+    "host-saves": crossed(SYNC, "torch.save(data, 'saved.pt')", "deadlock"),
     "host-copies-to-the-gpu": crossed(SYNC, "torch.ones(1).cuda()", "deadlock"),
     "host-synchronises-the-gpu": crossed(ASYNC, "torch.cuda.synchronize()", "deadlock"),
     "host-fills-its-queue": crossed(SYNC, "[data.add_(1) for _ in range(1500)]", "deadlock"),
@@ -312,12 +320,18 @@ PROGRAMS = {
         for backend in ("nccl2", "nccl-lazy", "nccl-legacy")
         for name, pause, *expected in (("sleeps", "time.sleep(1)"), ("hangs", "data.cpu()", "deadlock"))
     },
-    "without-flight-recorder": Program(
-        "os.environ['TORCH_FR_BUFFER_SIZE'] = '0'\n" + crossed(SYNC, "data.cpu()", "deadlock").body,
-        "deadlock",
-        backend=None,
-        gpus=True,
-        hangs=True,
+    "without-flight-recorder": with_setting("os.environ['TORCH_FR_BUFFER_SIZE'] = '0'", "data.cpu()", "deadlock"),
+    "blocking-wait-hangs": with_setting(BLOCKING, "data.cpu()", "deadlock"),
+    "blocking-wait-beside-a-long-kernel": with_setting(BLOCKING, "kernel(1); data.cpu()", first=ASYNC),
+    "debug-detail": with_setting("dist.set_debug_level(dist.DebugLevel.DETAIL)", "pass", "deadlock"),
+    "aborts-a-group-and-goes-on": nccl(
+        """
+        if rank == 0:
+            dist.all_reduce(ones(), group=groups[0])
+            dist.distributed_c10d._abort_process_group(groups[0])
+        dist.barrier()
+        """,
+        groups=1,
     ),
 }
 
