@@ -56,7 +56,9 @@ cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const vo
 }
 
 cudaError_t cudaMemcpyAsync(void* target, const void* source, size_t bytes, cudaMemcpyKind kind, cudaStream_t stream) {
-    if (kind == cudaMemcpyHostToDevice) {  // the host may reuse its buffer once this returns
+    if (resolve(stream)->is_idle() && !resolve(stream)->capturing) {  // waking its thread would swamp a benchmark
+        memmove(target, source, bytes);
+    } else if (kind == cudaMemcpyHostToDevice) {  // the host may reuse its buffer once this returns
         std::string staged(static_cast<const char*>(source), bytes);
         resolve(stream)->enqueue([=] { memcpy(target, staged.data(), bytes); });
     } else {
