@@ -68,3 +68,4 @@ if os.environ.get("RANK", "0") == "0":
     print(json.dumps({**figures, "memory": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss}))
 if "RANK" in os.environ:
     torch.distributed.destroy_process_group()
+    time.sleep(0.1)  # or a thread of gloo's may abort as Python finalises
