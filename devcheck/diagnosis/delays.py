@@ -51,7 +51,7 @@ def awaited(process: Process) -> Awaited | None:
     if state is None:
         return None
     for launch in state.launches:
-        operations = process.operations_of(launch.tickets)
+        operations = process.operations_in(launch)
         lacking = next((each for each in operations if need(each).all_of), None)
         if operation := lacking or (operations[0] if launch.observed and operations else None):
             waited_s = state.time - max(launch.time, process.quiet_since)

@@ -99,8 +99,11 @@ class Line:
         absent = (rank for rank in self.members if self.count(rank) <= position)
         return self.group.world.remember(("absent", self, position), lambda: tuple(absent))
 
+    def is_broken_before(self, position: int) -> bool:
+        return self.broken_at is not None and position > self.broken_at
+
     def conflict_at(self, position: int) -> Conflict | None:
-        if self.kind == "creation" or (self.broken_at is not None and position > self.broken_at):
+        if self.kind == "creation" or self.is_broken_before(position):
             return None
         backend, key = "real nccl" if self.on_stream else self.group.backend, ("conflict", self, position)
         return self.group.world.remember(key, lambda: conflict(self.row(position), self.members, backend))

@@ -39,7 +39,7 @@ def need(operation: Operation) -> Need:
 
 def _need(operation: Operation) -> Need:
     line, _, position = operation
-    if operation.call is None or (line.broken_at is not None and position > line.broken_at):
+    if operation.call is None or line.is_broken_before(position):
         return Need()
     if loosely_matched(line):
         return _loose_need(operation)

@@ -111,7 +111,7 @@ class Proof:
         return whole
 
     def _list_kernels(self, process: Process, state: State) -> list[_Kernel]:
-        kernels = [_Kernel(each, process.operations_of(each.tickets)) for each in state.launches]
+        kernels = [_Kernel(each, process.operations_in(each)) for each in state.launches]
         for kernel in kernels:
             kernel.after = [kernels[at] for at in kernel.launch.after]
         return kernels
@@ -178,8 +178,7 @@ class Proof:
     def _needed_row(self, operation: Operation) -> _Row:
         key, (line, _, position) = ("needed", role(operation)), operation
         if key not in self._rows:
-            is_broken = line.broken_at is not None and position > line.broken_at
-            never = {rank: self._never_runs(line, position, rank) for rank in indispensable(operation) if not is_broken}
+            never = {rank: self._never_runs(line, position, rank) for rank in indispensable(operation)}
             self._rows[key] = _Row(self._any([*never.values(), *[self._always] * _clashes(operation)]), never)
         return self._rows[key]
 

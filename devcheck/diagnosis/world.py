@@ -110,6 +110,10 @@ class Process:
         current = self.state and not self.is_over and self.state.operations == self.operations
         return self.state if current else None
 
+    def operations_in(self, launch: r.Launch) -> list[Operation]:
+        """Less those of a group that was aborted, which torch may go on listing."""
+        return [each for each in self.operations_of(launch.tickets) if not each.line.is_broken_before(each.position)]
+
     def operations_of(self, tickets: Iterable[r.Ticket]) -> list[Operation]:
         return [Operation(*self.lanes[lane], position) for lane, position in tickets if lane in self.lanes]
 

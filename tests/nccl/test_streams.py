@@ -329,6 +329,8 @@ PROGRAMS = {
         if rank == 0:
             dist.all_reduce(ones(), group=groups[0])
             dist.distributed_c10d._abort_process_group(groups[0])
+        kernel(1)
+        torch.cuda.synchronize()
         dist.barrier()
         """,
         groups=1,

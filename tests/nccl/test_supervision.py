@@ -1,5 +1,6 @@
 """Whole commands under `devcheck watch`, with their own launchers."""
 
+import os
 import re
 import shutil
 import signal
@@ -98,6 +99,21 @@ def test_ranks_whose_native_stacks_were_read_run_on_and_get_their_signals():
     for pid in re.findall(r"ready (\d+)", running.output):
         psutil.Process(int(pid)).send_signal(signal.SIGUSR1)
     running.finish().assert_clean()
+
+
+def test_the_leading_node_has_the_others_read_their_ranks_native_stacks():
+    crossing = """
+groups = [dist.new_group() for _ in range(2)]
+[dist.barrier(each) for each in groups]
+dist.all_reduce(ones(), group=groups[rank])
+ones()[0].item()
+"""
+    meeting = f'"nccl", "file://{Path.cwd()}/store", rank=rank, world_size=2'
+    script(HELPERS + JOINING.replace('"nccl"', meeting) + crossing)
+    places = [{"RANK": str(rank), "SLURM_PROCID": str(rank)} for rank in (0, 1)]
+    tasks = [Running("watch", "--out", "shared", "--", "python", "train.py", env=os.environ | each) for each in places]
+    for done in [task.finish() for task in tasks]:
+        assert done.status == 1 and "error[deadlock]" in done.stderr and "stopped the job" in done.stderr
 
 
 @pytest.mark.skipif(not shutil.which("strace"), reason="it needs strace, to take ptrace away from devcheck")
