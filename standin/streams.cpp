@@ -185,7 +185,6 @@ cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, uns
 }
 
 cudaError_t cudaEventQuery(cudaEvent_t event) {
-    create_context();  // on the calling thread's GPU, whichever the event's is
     if (breaks_capture()) return fail(cudaErrorStreamCaptureUnsupported);
     return *event->last() ? cudaSuccess : cudaErrorNotReady;
 }

@@ -114,6 +114,7 @@ def _awaited(state: ThreadState) -> Sequence[Ticket]:
 
 def _state(waiting: bool, busy: bool) -> dict[str, Any]:
     frames = sys._current_frames()
+    del frames[threading.get_ident()]  # a cycle through this frame would keep the job's frames, and their tensors
     main = threading.main_thread()
     top = frames.get(main.ident or 0)
     waits, helpers = [], []

@@ -55,6 +55,13 @@ for batch in loader:
     torch.cuda.synchronize()
     time.sleep(0.3)  # for torch's watchdog to let go of its work
     say(torch.cuda.memory_allocated())
+import gc
+gc.disable()
+def linger(activations):
+    time.sleep(1.2)  # so that the monitor sees this frame
+linger(ones(1000))
+time.sleep(0.1)
+say(torch.cuda.memory_allocated())
 say([torch._C._cuda_hasPrimaryContext(index) for index in range(2)])
 """
 CAPTURES = """

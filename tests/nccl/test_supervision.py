@@ -95,7 +95,8 @@ def test_ranks_whose_native_stacks_were_read_run_on_and_get_their_signals():
         """),
         options=["--stall-after", "2"],
     )
-    running.until("note[stall]")
+    running.until("ready", 2)
+    running.until("in `all_reduce()`")
     for pid in re.findall(r"ready (\d+)", running.output):
         psutil.Process(int(pid)).send_signal(signal.SIGUSR1)
     running.finish().assert_clean()
