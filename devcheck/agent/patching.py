@@ -144,10 +144,10 @@ _hidden: set[CodeType] = set()
 
 
 def _skip(codes: Iterable[CodeType], with_callees: bool) -> None:
-    frames = sys.modules["torch"]._C._dynamo.eval_frame
+    frames, has_strategies = sys.modules["torch"]._C._dynamo.eval_frame, release() >= (2, 7)
     for code in codes:
         _hidden.add(code)
-        if release() >= (2, 7):
+        if has_strategies:
             callees = frames._FrameAction.SKIP if with_callees else frames._FrameAction.DEFAULT
             frames.set_code_exec_strategy(code, frames._FrameExecStrategy(frames._FrameAction.SKIP, callees))
         else:

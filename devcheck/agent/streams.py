@@ -44,8 +44,8 @@ _marker_numbers = itertools.count()
 _streams: dict[tuple[int, int], Any] = {}
 
 
-def current(device: int | None = None) -> int:
-    return torch._C._cuda_getCurrentRawStream(torch._C._cuda_getDevice() if device is None else device)
+def current() -> int:
+    return torch._C._cuda_getCurrentRawStream(torch._C._cuda_getDevice())
 
 
 def launch(tickets: list[Ticket], route: Route, marked: bool, waited: bool, begun_ns: int = 0) -> None:

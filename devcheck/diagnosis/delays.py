@@ -97,9 +97,9 @@ def late_ranks(job: Job, wait: Awaited) -> list[int]:
 
 
 def place_of(process: Process | None) -> Place:
-    state = process and process.state
     if process is None:
         return (), "has not been started"
+    state = process.state
     if process.is_over:
         return (), "has exited"
     if process.last_call and process.now is None and (process.is_silent or not state):  # that is the later news

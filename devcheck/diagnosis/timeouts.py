@@ -11,6 +11,7 @@ from .job import Job
 from .records import Stack
 from .seats import holder
 from .source import Sources
+from .transport import is_transport_error
 from .world import Operation, Process, World
 
 MOST_SITES = 6
@@ -39,7 +40,7 @@ def _is_own(death: Death) -> bool:
 def _raised(job: Job, world: World, deaths: list[Death]) -> Delay | None:
     """gloo raises in the thread that waits. So does NCCL while it connects, or when it is told to block."""
     waiters = [each.process for each in deaths if each.process.timed_out and each.process.failed]
-    waiters = [each for each in waiters if each.crash is None or not _is_own(Death(each, 0, each.crash.failure))]
+    waiters = [each for each in waiters if each.crash is None or is_transport_error(each.crash.failure)]
     for process in sorted(waiters, key=lambda each: each.raised_at or 0):
         if known := next(filter(None, (world.delays.get(each[::2]) for each in process.failed)), None):
             return known

@@ -83,10 +83,8 @@ class Nodes:
             self._read(self._roster)
 
     def _is_due(self, local: list[Process], waits: list[tuple[int, int]]) -> bool:
-        idle_s = time.monotonic() - self._published_at
-        blocked = [
-            each.state and each.state.host and each.state.host.blocked_on for each in local if each in self.suspects
-        ]
+        idle_s, suspects = time.monotonic() - self._published_at, self.suspects
+        blocked = [each.state and each.state.host and each.state.host.blocked_on for each in local if each in suspects]
         events = ([(each.is_over, each.crash is None) for each in local], blocked)
         if idle_s >= CALM_S or (idle_s >= URGENT_S and (events != self._events or (self.led and self.led.urgent))):
             self._early = min(MOST_EARLY, self._early + idle_s * EARLY_PER_S)
