@@ -17,8 +17,9 @@ from typing import Any, BinaryIO
 import msgspec
 
 from ..errors import DevcheckError
-from ..report.redaction import Redactor, allowed, secrets_in
+from ..report.redaction import Redactor, allowed
 from ..report.run import FORMAT, Run
+from ..report.secret_search import secrets_in
 
 DEFAULT_PARENT = Path(".devcheck")
 RUN_FILE = "run.json"
