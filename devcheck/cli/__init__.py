@@ -1,13 +1,14 @@
 """The command line. Commands import what they need when they run, which keeps `--help` and `list` quick."""
 
 import atexit
+import contextlib
 import gc
 import sys
 
 import typer
 
 from ..errors import DevcheckError
-from . import attach, bisect, explain, list_scenarios, probe, report, run, watch
+from . import attach, bisect, explain, list_scenarios, probe, report, run, streams, watch
 
 app = typer.Typer(
     help="Reproduce and diagnose multi-device bugs in PyTorch and Lightning.",
@@ -29,10 +30,17 @@ app.command()(bisect.bisect)
 
 def main() -> None:
     atexit.register(gc.freeze)  # a last collection would only delay the exit
+    streams.prepare()
     try:
-        app(prog_name="devcheck")
+        try:
+            app(prog_name="devcheck")
+        finally:
+            streams.finish()
+    except BrokenPipeError:  # the reader has had enough, which needs no message
+        sys.exit(1)
     except (DevcheckError, OSError) as error:
         from ..report.text import one_line
 
-        print(f"devcheck: error: {one_line(str(error))}", file=sys.stderr)
+        with contextlib.suppress(OSError):
+            print(f"devcheck: error: {one_line(str(error))}", file=sys.stderr)
         sys.exit(2)
