@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from ..errors import DevcheckError
 from . import options
 
 
@@ -21,7 +22,7 @@ _BY_SUFFIX = {".html": Format.html, ".json": Format.json, ".xml": Format.junit}
 def report(
     folders: Annotated[
         list[Path] | None,
-        typer.Argument(metavar="[RUN_DIR]...", help="A saved run, or one for each node.  [default: the latest]"),
+        typer.Argument(metavar="[RUN]...", help="A run's folder or file, or one for each node.  [default: the latest]"),
     ] = None,
     form: Annotated[Format | None, typer.Option("--format", help="[default: by the name of FILE, or md]")] = None,
     output: Annotated[Path | None, typer.Option("-o", "--output", metavar="FILE", help="[default: stdout]")] = None,
@@ -32,7 +33,9 @@ def report(
     from ..supervisor import folder
 
     options.require_writable(output, "-o")
-    located = list(dict.fromkeys(folder.locate(each).resolve() for each in folders or [None]))  # type: ignore[list-item]
+    located = list(dict.fromkeys(folder.locate(each) for each in folders or [None]))  # type: ignore[list-item]
+    if output and output.exists() and any(file.exists() and output.samefile(file) for file in located):
+        raise DevcheckError(f"-o {output} is the saved run itself: give the report another name")
     if len(located) == 1:
         run = folder.load(located[0])
     else:

@@ -91,16 +91,17 @@ def shown(folder: Path) -> str:
 
 
 def locate(given: Path | None) -> Path:
-    """A run's own folder, or the latest run in a folder of runs."""
+    """A saved run's file: given under any name, in a run's own folder, or the latest in a folder of runs."""
     place = given or DEFAULT_PARENT
-    place = place.parent if place.name == RUN_FILE else place
+    if os.path.lexists(place) and not place.is_dir():
+        return place.parent.resolve() / place.name
     if os.path.lexists(place / RUN_FILE):
-        return place
+        return place.resolve() / RUN_FILE
     runs = sorted(file.parent for file in place.glob(f"*/{RUN_FILE}") if not file.parent.is_symlink())
     if not runs:
-        why = "holds no saved run" if place.is_dir() else "is not a folder" if place.exists() else "does not exist"
+        why = "holds no saved run" if place.is_dir() else "does not exist"
         raise DevcheckError(f"{place} {why}: `devcheck watch` and `devcheck run` say where they save theirs")
-    return runs[-1]
+    return runs[-1].resolve() / RUN_FILE
 
 
 def open_inside(path: Path) -> BinaryIO:
@@ -118,15 +119,21 @@ def read_inside(path: Path) -> bytes:
 
 
 class _Versioned(msgspec.Struct):
-    format: int
+    format: int | None = None  # of a saved run
+    schema: Any = None  # of a JSON report
 
 
-def load(folder: Path) -> Run:
-    content = read_inside(folder / RUN_FILE).removeprefix(codecs.BOM_UTF8)
+def load(file: Path) -> Run:
+    content = read_inside(file).removeprefix(codecs.BOM_UTF8)
     try:
-        saved_format = msgspec.json.decode(content, type=_Versioned).format
-        if saved_format > FORMAT:
-            raise DevcheckError(f"{folder} is from a newer devcheck (format {saved_format}): upgrade to read it")
+        if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # as PowerShell's `>` writes
+            content = content.decode("utf-16").encode()
+        saved = msgspec.json.decode(content, type=_Versioned)
+        if saved.format is None:
+            what = "a JSON report, not a saved run" if saved.schema else "not a saved run"
+            raise DevcheckError(f"{file} is {what}: give the run's folder or its {RUN_FILE}")
+        if saved.format > FORMAT:
+            raise DevcheckError(f"{file} is from a newer devcheck (format {saved.format}): upgrade to read it")
         return msgspec.json.decode(content, type=Run)
     except (msgspec.MsgspecError, RecursionError, UnicodeDecodeError) as error:
-        raise DevcheckError(f"{folder / RUN_FILE} is damaged, or not a saved run: {error}") from None
+        raise DevcheckError(f"{file} is damaged, or not a saved run: {error}") from None

@@ -14,8 +14,8 @@ from . import folder
 from .manifests import Peer, saved_sources
 
 
-def merged(folders: list[Path]) -> Run:
-    runs, peers = [folder.load(each) for each in folders], [Peer(each) for each in folders]
+def merged(files: list[Path]) -> Run:
+    runs, peers = [folder.load(each) for each in files], [Peer(each.parent) for each in files]
     job, sources = Job(), Sources()
     for peer in peers:
         peer.refresh()
@@ -40,7 +40,7 @@ def merged(folders: list[Path]) -> Run:
         findings=[each.finding for each in conclusions] or stalls,
         status=status,
         gaps=list(dict.fromkeys(gap for each in outcomes for gap in each.gaps)),
-        notices=[f"merged from the folders of {len(folders)} nodes", *coverage.remote_ranks(job)],
+        notices=[f"merged from the folders of {len(files)} nodes", *coverage.remote_ranks(job)],
         gpus=next((each.gpus for each in outcomes), None) or Outcome().gpus,
         ranks=job.ranks,
         collectives=job.collectives,
