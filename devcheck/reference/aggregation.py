@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from . import trees
 from .collectives import SyncError, all_gather, placed_like
+from .combining import combine
 from .reductions import Operation, reduce_values, require_known
 
 
@@ -46,6 +46,6 @@ def _aggregate(shares: list[tuple[Any, list[Any], list[Any] | None]]) -> Any:
                 weights.append(weight)
     if not values:
         raise ValueError("there is no value with a weight above 0")
-    return trees.combine(
+    return combine(
         values, lambda found, who, path: reduce_values(found, [weights[at] for at in who], op, path), "values"
     )

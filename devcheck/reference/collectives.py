@@ -7,12 +7,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from . import trees
+from .combining import combine
 from .reductions import Operation, reduce_values, require_known
 from .wire import ALIGNMENT, Decoder, Encoder
 
 T = TypeVar("T")
 
-FIRST_BYTES = 16 << 10  # sent along with the size, which then often is all
+FIRST_BYTES = 16 << 10  # the first collective carries each tree's size and this much of it, which is all of a small one
 
 
 class SyncError(RuntimeError):
@@ -29,7 +30,7 @@ def all_gather(tree: T, group: Any = None) -> list[T]:
         encoder = Encoder()
         try:
             packed = encoder.pack({"tree": encoder.outline(tree)})
-        except Exception as error:  # the others are about to wait for this rank
+        except Exception as error:  # the other ranks will wait for this one, so it sends the error in place of its tree
             packed = Encoder().pack({"error": str(error)})
         received = _exchange(packed, encoder.gpu, group)
         decoders = [Decoder(each, encoder.gpu, encoder.examples) for each in received]
@@ -66,9 +67,9 @@ def all_reduce(tree: T, op: Operation = "sum", group: Any = None) -> T:
     operations, gathered = zip(*all_gather((op, tree), group), strict=True)
     try:
         agreed = require_known(operations)
-        reduced = trees.combine(list(gathered), lambda values, _, path: reduce_values(values, None, agreed, path))
+        reduced = combine(list(gathered), lambda values, _, path: reduce_values(values, None, agreed, path))
     except ValueError as error:
-        raise SyncError(f"the ranks disagree: {error}") from None
+        raise SyncError(f"the ranks' trees cannot be reduced: {error}") from None
     return placed_like(reduced, tree)
 
 

@@ -6,20 +6,28 @@ from typing import Any
 
 import torch
 
-from . import batches
+from . import batches, joining
 
-_sizes: ContextVar[list[int] | None] = ContextVar("sizes", default=None)
+# What `scatter` learned, for the `gather` of the same call. Threads may share the module.
+_split: ContextVar[batches.Split | None] = ContextVar("split", default=None)
 
 
 class DataParallel(torch.nn.DataParallel):
     """Takes the same arguments as torch's, and splits and joins with `scatter` and `gather`."""
 
+    def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        token = _split.set(None)
+        try:
+            return super().forward(*inputs, **kwargs)
+        finally:
+            _split.reset(token)  # or it would keep the batch alive
+
     def scatter(self, inputs: tuple, kwargs: dict[str, Any] | None, device_ids: Sequence[batches.Device]) -> Any:
-        call: dict[str, Any] = {"args": dict(enumerate(inputs)), "kwargs": kwargs or {}}
-        shards = batches.scatter(call, device_ids, self.dim)
-        samples = batches.batch_size(call, self.dim)
-        _sizes.set(None if samples is None else batches.shard_sizes(samples, len(device_ids)))
+        split = batches.split({"args": dict(enumerate(inputs)), "kwargs": kwargs or {}}, device_ids, self.dim)
+        _split.set(split._replace(shards=[]))
+        shards = split.shards
         return tuple(tuple(shard["args"].values()) for shard in shards), tuple(shard["kwargs"] for shard in shards)
 
     def gather(self, outputs: Any, output_device: batches.Device) -> Any:
-        return batches.gather(outputs, output_device, self.dim, _sizes.get())
+        _, sizes, per_sample = _split.get() or (None, None, [])
+        return joining.join(outputs, output_device, self.dim, sizes, per_sample)

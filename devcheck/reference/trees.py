@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 from collections import UserDict, UserList, deque
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
@@ -22,7 +23,7 @@ def register(cls: type[T], unpack: Callable[[T], Mapping[str, Any]], pack: Calla
     registered[cls] = (unpack, pack)
 
 
-def _registration(node: Any) -> Any:
+def registration(node: Any) -> Any:
     return next((registered[cls] for cls in type(node).__mro__ if cls in registered), None) if registered else None
 
 
@@ -30,8 +31,10 @@ def children(node: Any) -> Children | None:
     """A container's parts, by key, field or position. None for a leaf."""
     if type(node) is dict:
         return node
-    if registration := _registration(node):
-        return dict(registration[0](node))
+    if type(node) is list or type(node) is tuple:
+        return dict(enumerate(node))
+    if functions := registration(node):
+        return dict(functions[0](node))
     if isinstance(node, torch.Tensor | str | bytes | torch.Size):
         return None
     if isinstance(node, list | tuple | deque | UserList):
@@ -48,18 +51,45 @@ def children(node: Any) -> Children | None:
 
 def rebuild(like: Any, parts: Children) -> Any:
     """A container of the same type as `like`, which holds `parts`."""
-    kind = type(like)
+    kind: Any = type(like)
     if kind is dict:
         return parts
-    if registration := _registration(like):
-        return registration[1](parts)
+    if functions := registration(like):
+        return functions[1](parts)
+    if kind is list or kind is tuple:
+        return kind(parts.values())
     if isinstance(like, list | tuple | deque | UserList):
-        return kind._make(parts.values()) if hasattr(kind, "_make") else kind(list(parts.values()))
-    if isinstance(like, Mapping):
-        return _rebuild_mapping(like, parts)
-    made = copy.copy(like)
-    for name, value in parts.items():
-        object.__setattr__(made, name, value)  # the dataclass may be frozen
+        made = new_sequence(kind, list(parts.values()), like.maxlen if isinstance(like, deque) else None)
+        if hasattr(like, "__dict__"):
+            vars(made).update({**vars(like), **vars(made)})
+    elif isinstance(like, Mapping):
+        made = _rebuild_mapping(like, parts)
+    else:
+        made = copy.copy(like)
+        for name, value in parts.items():
+            object.__setattr__(made, name, value)  # the dataclass may be frozen
+    for name in cached_properties(kind):  # they were worked out from the old parts
+        getattr(made, "__dict__", {}).pop(name, None)
+    return made
+
+
+@functools.lru_cache(256)
+def cached_properties(kind: Any) -> list[str]:
+    members = [member for cls in kind.__mro__ for member in vars(cls).items()]
+    return [name for name, value in members if isinstance(value, functools.cached_property)]
+
+
+def new_sequence(kind: Any, entries: list[Any], maxlen: int | None = None) -> Any:
+    """It bypasses a subclass's constructor, which may take anything."""
+    if issubclass(kind, tuple):
+        return kind(entries) if hasattr(kind, "n_fields") else tuple.__new__(kind, entries)
+    made = kind.__new__(kind)
+    if issubclass(kind, deque):
+        deque.__init__(made, entries, maxlen if maxlen is None or len(entries) <= maxlen else None)
+    elif issubclass(kind, UserList):
+        made.data = entries
+    else:
+        list.extend(made, entries)
     return made
 
 
@@ -69,8 +99,8 @@ def _rebuild_mapping(like: Any, parts: Children) -> Any:
     if not isinstance(like, dict | UserDict) or getattr(like, "__dict__", None) is like:
         return kind(parts)
     made = copy.copy(like)
-    for key in [key for key in like if key not in parts]:
-        del made[key]
+    if list(like) != [key for key in parts if key != ENCODINGS]:
+        made.clear()  # the keys take the order of `parts`
     for key, value in parts.items():
         if key == ENCODINGS:
             vars(made)[key] = value
@@ -89,35 +119,12 @@ def leaves(node: Any) -> Iterator[Any]:
 
 
 def is_sequence(node: Any) -> bool:
-    return isinstance(node, list | tuple | deque | UserList) and not hasattr(node, "_fields")
+    """Named tuples, and results such as `torch.max`'s, are records instead."""
+    if type(node) is list or type(node) is tuple:
+        return True
+    is_record = hasattr(type(node), "_fields") or hasattr(type(node), "n_fields") or registration(node)
+    return isinstance(node, list | tuple | deque | UserList) and not (is_record or isinstance(node, torch.Size))
 
 
 def below(path: str, key: Any) -> str:
     return f"{path}[{key!r}]"
-
-
-def combine(
-    nodes: list[Any], at_leaves: Callable[[list[Any], list[int], str], Any], path: str = "tree", who: Any = None
-) -> Any:
-    """One tree from several. `at_leaves` gets the values at a path, which trees have one, and the path.
-
-    A tree that lacks a key, a position or everything (None) is left out there.
-    """
-    present = [(at, node) for at, node in zip(who or range(len(nodes)), nodes, strict=True) if node is not None]
-    parted = [(at, node, children(node)) for at, node in present]
-    containers = [(at, node, parts) for at, node, parts in parted if parts is not None]
-    values = [(at, node) for at, node, parts in parted if parts is None]
-    filled = [container for container in containers if container[2]]
-    if len({is_sequence(node) for _, node, _ in filled}) > 1 or (values and filled):
-        found = ", ".join(sorted({type(node).__name__ for _, node in present}))
-        raise ValueError(f"{path} differs in kind: {found}")
-    if values:
-        return at_leaves([node for _, node in values], [at for at, _ in values], path)
-    if not filled:
-        return containers[0][1] if containers else None
-    keys = dict.fromkeys(key for _, _, parts in filled for key in parts)
-    holders = [at for at, _, _ in filled]
-    merged = {
-        key: combine([parts.get(key) for _, _, parts in filled], at_leaves, below(path, key), holders) for key in keys
-    }
-    return rebuild(filled[0][1], merged)

@@ -3,7 +3,7 @@
 import json
 import math
 import sys
-from collections import OrderedDict, UserDict
+from collections import UserDict, UserList, defaultdict, deque
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,15 +11,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import trees
+from . import attributes, trees
 
 ALIGNMENT = 16  # of the widest dtype
+_BARE = frozenset((dict, list, tuple))
 _PLAIN = frozenset((bool, int, float, str, type(None)))
 
 
 class Encoder:
     def __init__(self) -> None:
-        self.examples: dict[str, Any] = {}  # a local container of each type, to rebuild others' by
+        self.examples: dict[str, Any] = {}  # a container of each type, for classes that cannot be found by name
         self.gpu: torch.device | None = None
         self._pools: dict[tuple[torch.dtype, torch.device], list[Any]] = {}  # number, size, tensors
 
@@ -37,14 +38,39 @@ class Encoder:
             return ["bytes", node.hex()]
         if isinstance(node, torch.Size):
             return ["size", list(node)]
+        if isinstance(node, torch.dtype | torch.device):
+            return [type(node).__name__, str(node).removeprefix("torch.")]
         parts = trees.children(node)
         if parts is None:
             raise TypeError(f"{path} is a {type(node).__name__}, which cannot be sent: `register` its type")
-        kind = f"{type(node).__module__}:{type(node).__qualname__}"
+        kind = _name(type(node))
         self.examples.setdefault(kind, node)
         parts = {key: part for key, part in parts.items() if key != trees.ENCODINGS}
         keys = None if trees.is_sequence(node) else [self.outline(key, f"a key of {path}") for key in parts]
-        return ["container", kind, keys, [self.outline(part, trees.below(path, key)) for key, part in parts.items()]]
+        outlines = [self.outline(part, trees.below(path, key)) for key, part in parts.items()]
+        return ["container", kind, keys, outlines, {} if type(node) in _BARE else self._traits(node, path)]
+
+    def _traits(self, node: Any, path: str) -> dict[str, Any]:
+        """What the receiver needs beside the parts, so that it takes nothing from a container of its own."""
+        traits: dict[str, Any] = {"attributes": {}}
+        for name, value in attributes.of(node).items():
+            try:
+                traits["attributes"][name] = self.outline(value, f"{path}.{name}")
+            except (TypeError, RecursionError):
+                owner = type(node).__name__
+                raise TypeError(f"{path}.{name} cannot be sent: `register` {owner} with the parts to send") from None
+        if isinstance(node, deque):
+            traits["maxlen"] = node.maxlen
+        if isinstance(node, defaultdict) and node.default_factory is not None:
+            # Lambdas share a name, and their line tells them apart.
+            line = getattr(getattr(node.default_factory, "__code__", None), "co_firstlineno", "")
+            traits["factory"] = f"{_name(node.default_factory)}@{line}"
+            self.examples.setdefault(traits["factory"], node)
+        if getattr(node, "__dict__", None) is node:
+            traits["items_are_attributes"] = True
+        if trees.ENCODINGS in getattr(node, "__dict__", ()):
+            traits["attributes"][trees.ENCODINGS] = None
+        return traits
 
     def _pool(self, tensor: Tensor, path: str) -> tuple[int, int]:
         if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_meta or hasattr(tensor, "placements"):
@@ -67,6 +93,10 @@ class Encoder:
         head = bytearray(len(text).to_bytes(ALIGNMENT, "little") + text.ljust(_aligned(len(text))))
         padded = [part for raw in data for part in (raw, raw.new_zeros(-len(raw) % ALIGNMENT))]
         return [torch.frombuffer(head, dtype=torch.uint8), *padded]
+
+
+def _name(named: Any) -> str:
+    return f"{getattr(named, '__module__', '')}:{getattr(named, '__qualname__', '')}"
 
 
 def _are_rows(items: list[Any]) -> bool:
@@ -114,31 +144,53 @@ class Decoder:
                 return bytes.fromhex(digits)
             case ["size", sizes]:
                 return torch.Size(sizes)
-            case ["container", kind, keys, parts]:
+            case ["dtype", name]:
+                return getattr(torch, name)
+            case ["device", name]:
+                return torch.device(name)
+            case ["container", kind, keys, parts, traits]:
                 names = range(len(parts)) if keys is None else map(self.read, keys)
-                return self._container(kind, dict(zip(names, map(self.read, parts), strict=True)), keys is None)
+                items = dict(zip(names, map(self.read, parts), strict=True))
+                return self._container(kind, items, keys is None, traits)
         return outline
 
-    def _container(self, kind: str, parts: trees.Children, is_sequence: bool) -> Any:
-        example = self._examples.get(kind)
-        if example is not None and not (isinstance(example, Mapping) and example.keys() != parts.keys()):
-            return trees.rebuild(
-                example, {**parts, trees.ENCODINGS: None} if hasattr(example, trees.ENCODINGS) else parts
-            )
-        cls: Any = type(example) if example is not None else _loaded_class(kind)
-        if cls in trees.registered:
-            return trees.registered[cls][1](parts)
-        if issubclass(cls, tuple) and hasattr(cls, "_make"):
-            return cls._make(parts.values())
-        if is_sequence:
-            return tuple(parts.values()) if issubclass(cls, tuple) else list(parts.values())
+    def _container(self, kind: str, parts: trees.Children, is_sequence: bool, traits: dict[str, Any]) -> Any:
+        cls: Any = type(self._examples[kind]) if kind in self._examples else _loaded_class(kind)
+        if cls is dict:
+            return parts
+        if cls is list or cls is tuple:
+            return cls(parts.values())
+        if registered := next((trees.registered[base] for base in cls.__mro__ if base in trees.registered), None):
+            return registered[1](parts)
+        extra = {name: self.read(value) for name, value in traits["attributes"].items()}
+        if issubclass(cls, list | tuple | deque | UserList):
+            return attributes.assign(trees.new_sequence(cls, list(parts.values()), traits.get("maxlen")), extra)
+        if issubclass(cls, dict | UserDict) and "items_are_attributes" not in traits:
+            return self._mapping(cls, parts, extra, traits.get("factory"))
+        if issubclass(cls, Mapping) and (kind in self._examples or issubclass(cls, dict)):
+            return cls(parts)
         if hasattr(cls, "__dataclass_fields__"):
-            return cls(**parts) if dict in cls.__mro__ else trees.rebuild(object.__new__(cls), parts)
-        return cls(parts) if cls is OrderedDict or issubclass(cls, UserDict) else parts
+            return attributes.assign(object.__new__(cls), {**parts, **extra})
+        return list(parts.values()) if is_sequence else parts
+
+    def _mapping(self, cls: Any, parts: trees.Children, extra: dict[str, Any], factory: str | None) -> Any:
+        made = attributes.assign(cls.__new__(cls), extra)
+        if isinstance(made, UserDict):
+            vars(made)["data"] = parts
+            return made
+        if factory is not None:
+            example = self._examples.get(factory)
+            if isinstance(example, defaultdict):
+                made.default_factory = example.default_factory
+            elif (found := _loaded_class(factory.partition("@")[0])) is not object:
+                made.default_factory = found
+        for key, part in parts.items():
+            made[key] = part
+        return made
 
 
 def _loaded_class(kind: str) -> Any:
-    """For a rank that has no such container of its own. A class that it has not loaded arrives as a dict or list."""
+    """The class of that name, or `object` if this rank has not loaded it. It then arrives as a dict or list."""
     module, _, name = kind.partition(":")
     found: Any = sys.modules.get(module)
     for part in name.split("."):

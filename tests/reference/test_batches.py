@@ -12,7 +12,18 @@ from programs import Program, check, run_table
 from transformers import BatchEncoding
 from transformers.modeling_outputs import BaseModelOutput
 
-from devcheck.reference import PerSample, SyncError, aggregate, all_gather, gather, move, register, scatter, shard_sizes
+from devcheck.reference import (
+    Fields,
+    PerSample,
+    SyncError,
+    aggregate,
+    all_gather,
+    gather,
+    move,
+    register,
+    scatter,
+    shard_sizes,
+)
 from devcheck.reference.trees import children
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
@@ -50,8 +61,8 @@ def batches(samples):
             st.builds(Pair, inner, inner),
             st.builds(Frozen, inner, inner),
             st.builds(Opaque, inner),
-            st.tuples(rows, inner),
-            st.lists(rows, min_size=1, max_size=3),
+            st.tuples(rows.map(torch.Tensor.double), inner),
+            st.lists(rows, min_size=1, max_size=3).map(Fields),
             st.builds(lambda ids: BatchEncoding({"input_ids": ids}), rows),
             st.builds(BaseModelOutput, last_hidden_state=rows, hidden_states=st.tuples(rows, rows)),
         )
@@ -128,7 +139,7 @@ def test_a_fast_tokenizers_encodings_follow_their_samples():
             ([torch.ones(3, 8)] * 2, [{"boxes": torch.ones(1, 4)}] * 2),
         ),
         (PerSample([torch.ones(2), torch.zeros(2)]), PerSample([torch.ones(2)])),
-        ((torch.ones(2), (224, 224), ("a", "b"), 0.5), (torch.ones(1), (224, 224), ("a",), 0.5)),
+        ((torch.ones(2), (3, 224, 224), ("a", "b"), 0.5), (torch.ones(1), (3, 224, 224), ("a",), 0.5)),
         ((torch.ones(1, 5), torch.tensor(3), torch.ones(2)), (torch.ones(1, 5), torch.tensor(3), torch.ones(1))),
     ],
 )
@@ -152,6 +163,8 @@ def test_scalars_of_replicas_become_vectors():
         (lambda: aggregate([1, 2], [1]), ValueError, "2 values and 1 weights"),
         (lambda: aggregate([1], [-1]), ValueError, "not negative"),
         (lambda: aggregate([], []), ValueError, "no value"),
+        (lambda: aggregate([torch.tensor(2**62)] * 2, op="sum"), ValueError, "does not fit int64: pass Python ints"),
+        (lambda: aggregate([np.uint64(2**63), np.uint64(1)], op="max"), ValueError, "does not fit int64"),
         (lambda: aggregate([1], op="median"), ValueError, "none of mean"),
     ],
 )
@@ -169,6 +182,13 @@ def test_aggregate_gives_the_single_process_value(sizes, op):
     assert float(aggregate([{"x": value} for value in mixed], sizes, op)["x"]) == pytest.approx(
         getattr(data, op)().item(), abs=1e-5
     )
+
+
+def test_values_of_different_types_are_not_rounded_to_the_narrowest():
+    assert aggregate([torch.tensor(1.0).half(), torch.tensor(100_001)], op="sum") == 100_002
+    assert aggregate([np.uint16(65_535), np.int8(1)], op="sum") == 65_536
+    assert aggregate([2**70, 0.0]) == 2.0**69
+    assert gather([2**70, 1], "cpu") == [2**70, 1]
 
 
 def test_data_parallel_gives_the_single_gpu_outputs_and_gradients(tmp_path):
