@@ -3,7 +3,7 @@
 import html
 import re
 
-from . import diagnostic, gpu_table, summary
+from . import diagnostic, gpu_table, summary, tracebacks
 from .run import Outcome, Run
 from .text import log_text, one_line, printable, tail
 
@@ -53,8 +53,10 @@ def _details(outcome: Outcome, characters: int, whose: str = "") -> list[str]:
     blocks = [f"> {_code(remark)}" for remark in summary.remarks(outcome)]
     if outcome.gpus.holdings and (not whose or outcome.findings):
         blocks.append(_table(gpu_table.rows(outcome.gpus)))
-    texts = summary.texts(outcome) if characters else []
-    return blocks + [_folded(caption + whose, tail(log_text(text), characters)) for caption, text in texts]
+    for at, (caption, text) in enumerate(summary.texts(outcome) if characters else []):
+        shorten = tracebacks.shortened if at < len(outcome.tracebacks) else tail
+        blocks.append(_folded(caption + whose, shorten(log_text(text), characters)))
+    return blocks
 
 
 def _ticks(text: str, least: int) -> str:

@@ -2,11 +2,14 @@
 
 import json
 import shlex
+from typing import Any
 
 from ..diagnosis import wording
 from . import gpu_table
 from .run import Outcome, Run, ScenarioResult
+from .text import head
 
+MOST_RESULT_CHARACTERS = 2_000  # the JSON report has all of it
 ENDINGS = {
     "proof": "stopped the job, which could not go on",
     "timeout": "stopped the job at its timeout",
@@ -78,12 +81,16 @@ def scenario_rows(results: list[ScenarioResult]) -> list[list[str]]:
 
 
 def comparison(result: ScenarioResult) -> list[tuple[str, str]]:
-    rows = [] if result.expected is None else [("single process", json.dumps(result.expected))]
+    rows = [] if result.expected is None else [("single process", _shown(result.expected))]
     rows += [("releases", ", then ".join(result.releases))] * bool(result.releases)
     for name, outcome in paths(result):
-        value = f"{json.dumps(outcome.result)}, {_difference(outcome)}"
+        value = f"{_shown(outcome.result)}, {_difference(outcome)}"
         rows.append((name, f"no result: {brief(outcome)}" if outcome.result is None else value))
     return rows
+
+
+def _shown(result: Any) -> str:
+    return head(json.dumps(result), MOST_RESULT_CHARACTERS)
 
 
 def _difference(outcome: Outcome) -> str:
@@ -99,7 +106,7 @@ def brief(outcome: Outcome | None) -> str:
 
 
 def texts(outcome: Outcome) -> list[tuple[str, str]]:
-    """The tracebacks and logs, each with a caption."""
+    """The tracebacks and then the logs, each with a caption."""
     kinds = (("Traceback", outcome.tracebacks), ("Output", outcome.logs))
     return [
         (f"{kind} of {wording.ranks(each.ranks) if each.ranks else 'devcheck itself'}", each.text)

@@ -16,6 +16,11 @@ def one_line(text: str) -> str:
     return printable(text).replace("\n", "\\n")
 
 
+def head(text: str, characters: int) -> str:
+    """For text that is redacted already, or need not be."""
+    return text if len(text) <= characters else text[:characters] + "…"
+
+
 def tail(text: str, characters: int) -> str:
     """Cut between words, so that no half of a secret is left for redaction to miss."""
     return text if len(text) <= characters else "…" + re.sub(r"^\S*", "", text[-characters:])

@@ -16,8 +16,13 @@ def difference(value: Any, expected: Any) -> float | None:
         return None if None in parts else max((part for part in parts if part), default=0.0)
     if value == expected:
         return 0.0
-    numbers = all(type(each) in (int, float) and math.isfinite(each) for each in (value, expected))
-    return abs(value - expected) if numbers else None
+    if not all(type(each) in (int, float) for each in (value, expected)):
+        return None
+    try:
+        distance = float(abs(value - expected))
+    except OverflowError:  # an integer beyond any float
+        return None
+    return distance if math.isfinite(distance) else None
 
 
 def flaw(outcome: Outcome, settings: Settings) -> str:

@@ -13,9 +13,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
 from ..diagnosis import wording
+from ..report.redaction import MOST_DEPTH
 from ..report.run import Outcome, RankText, ScenarioResult
 from ..report.text import tail
 from . import comparison, nvml
@@ -164,9 +166,21 @@ def _result_in(log: str) -> list[Any]:
     lines = [line.removeprefix(RESULT_PREFIX).strip() for line in log.splitlines() if line.startswith(RESULT_PREFIX)]
     if not lines:
         return []
-    with contextlib.suppress(ValueError):
-        return [json.loads(lines[-1], parse_constant=str)]
-    return lines[-1:]
+    with contextlib.suppress(ValueError, RecursionError):
+        result = json.loads(lines[-1], parse_constant=str, parse_float=_finite_or_text)
+        msgspec.json.encode(result)  # refuses half of a surrogate pair, as saving the run would
+        if _is_within(result, MOST_DEPTH):
+            return [result]
+    return lines[-1:]  # what cannot be kept as a value is compared as text
+
+
+def _finite_or_text(number: str) -> float | str:
+    return float(number) if math.isfinite(float(number)) else number
+
+
+def _is_within(value: Any, depth: int) -> bool:
+    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return depth >= 0 and all(_is_within(each, depth - 1) for each in inner)
 
 
 def _diff(scenario: Scenario) -> str:

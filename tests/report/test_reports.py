@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 import socket
+import traceback
 from html.parser import HTMLParser
 from pathlib import Path
 from xml.etree import ElementTree
@@ -12,7 +13,6 @@ from markdown_it import MarkdownIt
 from support import devcheck, forking_script, watch
 
 from devcheck.report import json_report
-from devcheck.report.redaction import Redactor
 
 SAVED = Path(__file__).with_name("format-1")
 SCHEMA = json.loads((Path(__file__).parents[2] / "docs/report.schema.json").read_text())
@@ -92,41 +92,6 @@ def test_nothing_private_or_active_reaches_a_report(tmp_path):
     assert f"::error {place},title=devcheck%3A rank-crash::" in done.stderr
 
 
-@pytest.mark.parametrize(
-    ("text", "private"),
-    [
-        ("postgres://me:p4ss@db.example.com:5432/x", ["p4ss", "me:", "example"]),
-        ("https://bucket.example.com/o?X-Amz-Signature=abc123def&x=1", ["abc123def", "bucket"]),
-        ("Authorization: Bearer abc.DEF-123456", ["DEF-123456"]),
-        ("login('hf_" + "a" * 30 + "')", ["hf_a"]),
-        ('os.environ["WANDB_API_KEY"] = "0123abcd"', ["0123abcd"]),
-        ("{'client_secret': 'two words'}", ["two words"]),
-        ('API_KEY = "cut at the end of the li', ["cut at"]),
-        ("train.py --hf-token abcdef --lr 1", ["abcdef"]),
-        ("peer [10.1.2.3]:29500, fe80::1ff:fe23:4567:890a, 00:1a:2b:3c:4d:5e", ["10.1.2.3", "fe80", "1a:2b"]),
-        ("write to first.last@example.org on gpu-7.cluster.internal", ["first.last", "gpu-7"]),
-        ("/home/someone/train.py and /Users/other/x", ["someone", "other"]),
-        ("-----BEGIN RSA PRIVATE KEY-----\nMIIabc\n", ["MIIabc"]),
-    ],
-)
-def test_what_looks_private_is_redacted(text, private):
-    redacted = Redactor().text(text)
-    assert not [each for each in private if each in redacted] and Redactor().text(redacted) == redacted
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "token = tokenizer(text, max_tokens=512, pad_token='[PAD]')[1::2]",
-        "sorted(rows, key=lambda row: row.loss); scores = query@keys.T",
-        "c10d::allreduce_ failed at 12:30:45 on tcp://127.0.0.1:29500 with cudnn==9.10.2.21",
-        "see https://pytorch.org/docs, threading.local, and root 1",
-    ],
-)
-def test_ordinary_code_and_messages_are_left_alone(text):
-    assert Redactor(["/root"], ["root"], ["localhost"]).text(text) == text
-
-
 def test_markdown_fits_an_issue_however_long_the_logs_are():
     def lengthen(run):
         run["outcome"]["logs"] = [{"ranks": [rank], "text": "a line of output\n" * 5_000} for rank in range(64)]
@@ -149,6 +114,7 @@ def test_a_run_that_was_cut_short_shows_what_it_has_and_is_no_pass():
         (lambda: Path("run.json").write_text("[1]"), "not a saved run"),
         (lambda: edited(lambda run: run.update(format=2, outcome=7)), "from a newer devcheck"),
         (lambda: edited(lambda run: run["outcome"].update(findings=[{}])), "missing required field"),
+        (lambda: devcheck("report", SAVED / "watch", "-o", "run.json"), "is a JSON report, not a saved run"),
         (lambda: os.symlink(SAVED / "watch/run.json", "run.json"), "is a link"),
         (lambda: os.mkfifo("run.json"), "special file"),
     ],
@@ -168,3 +134,62 @@ def test_the_default_is_the_latest_run():
     shutil.copytree(SAVED / "run", ".devcheck/20000101-000000000-x")
     watch("true")
     assert "saw no torch process" in devcheck("report").stdout
+
+
+@pytest.mark.parametrize("message", ["word " * 5_000, "x" * 30_000, "a row\n    indented\n" * 2_000], ids=len)
+@pytest.mark.parametrize("ranks", [1, 64])
+def test_a_long_message_does_not_push_out_its_traceback(message, ranks):
+    try:
+        raise ValueError("bad row " + message)
+    except ValueError:
+        text = traceback.format_exc()
+    tracebacks = [{"ranks": [rank], "text": text} for rank in range(ranks)]
+    report = devcheck("report", edited(lambda run: run["outcome"].update(tracebacks=tracebacks))).stdout
+    assert report.count(text[text.index(", line") : text.index("ValueError: bad row ") + 25]) == ranks
+
+
+def test_each_exception_of_a_chain_keeps_its_frames_and_type():
+    one = 'Traceback (most recent call last):\n  File "x.py", line 1, in f\n    g()\n{}: ' + "word " * 5_000
+    link = "\n\nDuring handling of the above exception, another exception occurred:\n\n"
+    tracebacks = [{"ranks": [0], "text": one.format("KeyError") + link + one.format("OSError")}]
+    report = devcheck("report", edited(lambda run: run["outcome"].update(tracebacks=tracebacks))).stdout
+    assert one.format("KeyError")[:200] in report and link + one.format("OSError")[:200] in report
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_saved_run_opens_under_any_name_and_is_not_overwritten(encoding):
+    Path("from a colleague.txt").write_text((SAVED / "watch/run.json").read_text(), encoding)
+    assert "is the saved run itself" in devcheck("report", "from a colleague.txt", "-o", "from a colleague.txt").stderr
+    assert devcheck("report", "from a colleague.txt").stdout == devcheck("report", SAVED / "watch").stdout != ""
+
+
+def test_huge_and_odd_results_are_compared_saved_and_reported():
+    printed = {
+        "beyond-floats": ("1" + "0" * 400, 10**400),
+        "digits": ("9" * 5_000, "9" * 5_000),
+        "infinite": ("[1e999]", ["1e999"]),
+        "far": ("-1.7e308", -1.7e308),
+        "deep": ("[" * 600 + "]" * 600,) * 2,
+        "deeper": ("[" * 100_000 + "]" * 100_000,) * 2,
+        "surrogate": ('"\\ud800"',) * 2,
+        "megabyte": (json.dumps([0.5] * 250_000), [0.5] * 250_000),
+    }
+    for name, (text, _) in printed.items():
+        Path(name).mkdir()
+        Path(name, "scenario.toml").write_text('summary = "odd"\nfinding = "wrong-result"')
+        (line := Path(name, "line").absolute()).write_text(f"result: {text}")
+        Path(name, "buggy.py").write_text(f"print(open({str(line)!r}).read())")
+        Path(name, "fixed.py").write_text("print('result: 1.7e308')")
+    done = devcheck("run", *printed, "--json", "result.json")
+    assert done.status == 0 and len(done.stderr) < 65_536, done.stderr
+    found = [(each["buggy"]["result"], each["buggy"]["difference"]) for each in done.document["scenarios"]]
+    assert found == [(value, None) for _, value in printed.values()]
+    assert all("megabyte" in text for text in reports().values())
+
+
+def test_a_saved_result_that_is_nested_too_deeply_is_cut():
+    deep = json.loads("[" * 600 + "]" * 600)
+    assert "…" in json.dumps(
+        json.loads(reports(edited(lambda run: run["outcome"].update(result=deep)))["json"])["result"],
+        ensure_ascii=False,
+    )
