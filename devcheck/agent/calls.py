@@ -18,6 +18,7 @@ MOST_CALLS = 10_000  # past that, numbering starts again
 _MAY_END_ALONE = ("send", "broadcast", "scatter", "reduce", "gather")  # NCCL buffers what is small
 
 _numbered: list[Call] = []
+_first_at: dict[int, int] = {}  # by the id of a spot
 
 
 class Call:
@@ -28,6 +29,7 @@ class Call:
         self.emulated = has_nccl and bool(gpus.virtual)
         self.is_message = operation in ("send", "recv")
         self.sync, self.may_end_alone = signature["sync"], operation in _MAY_END_ALONE
+        self._timeout_aborts = on_gpu and _nccl_timeout_aborts()
         self._is_compared = group.compares_calls and not self.is_message
         self.line = b""  # the whole record of issuing it once more
         on_stream = on_gpu and not gpus.virtual
@@ -50,7 +52,12 @@ class Call:
         if len(_numbered) >= MOST_CALLS:
             _forget_numbers()
         fields = {"group": self.group.id, "lane": self.lane.id, "on_stream": self.route is not None}
-        journal.write("call", id=len(_numbered), signature=self.signature, spot=self.spot, **fields)
+        # Calls that differ only in their shapes share a spot. The later ones give the number of the first.
+        first = _first_at.setdefault(id(self.spot), len(_numbered))
+        spot = self.spot if first == len(_numbered) else first
+        signature = {**self.signature, "aborts": self._timeout_aborts}
+        signature = {name: value for name, value in signature.items() if value is not False}
+        journal.write("call", id=len(_numbered), signature=signature, spot=spot, **fields)
         self.line = b"%d\n" % len(_numbered)
         _numbered.append(self)
         return self.line
@@ -114,11 +121,12 @@ class Call:
             threads.record_failure([*tickets, *state.connecting], error)
             return
         ticket = tickets.pop()  # which takes it out of the streams' log too
-        self.lane.count -= 1
         for collected in (state.issued, state.batch and state.batch.tickets):
             if collected and collected[-1] == ticket:
                 collected.pop()
-        journal.write("refused", ticket=ticket)
+        with process.issuing:
+            self.lane.count -= 1
+            journal.write("refused", ticket=ticket)
 
 
 class Batch:
@@ -149,10 +157,19 @@ def _is_from_waiting(error: Exception) -> bool:
     return is_nccls or "gloo/transport" in text
 
 
-def _forget_numbers() -> None:
+def _nccl_timeout_aborts() -> bool:
+    """By default NCCL's watchdog ends the process, and the program has nothing to catch."""
+    handling = os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", os.environ.get("NCCL_ASYNC_ERROR_HANDLING"))
+    return handling not in ("0", "2") and not threads.blocks_host()
+
+
+def _forget_numbers() -> list[Any]:
     for call in _numbered:
         call.line = b""
     _numbered.clear()
+    _first_at.clear()
+    return []
 
 
 os.register_at_fork(after_in_child=_forget_numbers)
+journal.restaters.append(_forget_numbers)  # a segment describes each call that it numbers

@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from . import (
+    batches,
     decisions,
     failures,
     gpus,
@@ -35,9 +36,10 @@ from .calls import MOST_CALLS, Call
 from .journal import contained, journal
 from .operators import NAMES, WITHOUT_PEERS, Operator
 from .patching import after_import, before, hide_agent_from_compiler, hide_from_compiler
-from .threads import ThreadState, Ticket, blocking
+from .threads import ThreadState, Ticket, blocking, process
 
 _calls: dict[tuple, Call] = {}
+_spots: dict[tuple, dict[str, Any]] = {}
 _libraries: list[Any] = []
 _unbox = dist.ProcessGroup.unbox
 _BELOW = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
@@ -53,14 +55,15 @@ def install() -> None:
             _intercept(namespace, name, _kernel(Operator(name)) if name in NAMES else _unknown(name))
     _intercept("_c10d_functional", "wait_tensor", _wait_tensor)
     after_import("torch.distributed._symmetric_memory", _watch_symmetric_memory)
-    for part in (methods, waits, replicas, steps, decisions):
+    for part in (methods, waits, replicas, batches, steps, decisions):
         part.install()
     if not gpus.virtual and torch.cuda._is_compiled():
         streams.install()
         graphs.install()
         monitor.gpu_observers.append(launches.Observer().describe)
     monitor.collectors.append(readback.collect)
-    lifecycle.before_exit.append(readback.collect)
+    lifecycle.before_exit.extend([steps.sample_ends, readback.collect_last])
+    groups.before_leaving.append(steps.sample_ends)
     hide_agent_from_compiler()
 
 
@@ -128,15 +131,18 @@ def _issue(operator: Operator, args: tuple) -> tuple[ThreadState, Call, list[Tic
         error = failures.in_flight()
         device = gpus.locate(tensors[-1]) if tensors else None
         handling = error and (type(error), failures.message(error))
-        key = (group, path, subject, device, handling, operator.fingerprint(args, tensors, path.in_reducer))
+        place = (path, subject, handling)
+        key = (group, place, device, operator.fingerprint(args, tensors, path.in_reducer))
         call, by_hand = _calls.get(key), operator.name == "all_reduce" and not path.in_reducer
         if call is None:
             if len(_calls) >= MOST_CALLS:
                 _calls.clear()
-            spot = {**path.spot, **subject.fields(), "unwinding": failures.describe_in_flight()}
-            call = _calls[key] = Call(group, operator.signature(args, group.members), spot, device)
-            if by_hand:
-                replicas.notice_collective(tensors)
+                _spots.clear()
+            if place not in _spots:
+                _spots[place] = {**path.spot, **subject.fields(), "unwinding": failures.describe_in_flight()}
+                process.new_calls += not path.in_reducer
+            call = _calls[key] = Call(group, operator.signature(args, group.members), _spots[place], device)
+            process.new_elements += 0 if path.in_reducer else call.signature.get("count", 0)
         if by_hand:
             steps.mark_reduced(tensors, group)
         state.last_call, tickets = call, call.issue(state)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import math
 import sys
 from typing import Any
 
@@ -24,7 +23,7 @@ def install() -> None:
 
 def _watch_early_stopping(module: Any) -> None:
     def observe(callback: Any, current: Any) -> None:
-        _record("early stopping", callback.monitor, current)
+        _record(replicas.latest(), "early stopping", callback.monitor, current)
 
     before(module.EarlyStopping, "_evaluate_stopping_criteria", observe)
 
@@ -32,26 +31,28 @@ def _watch_early_stopping(module: Any) -> None:
 def _watch_checkpoints(module: Any) -> None:
     def observe(callback: Any, *args: Any, current: Any = None, **_: Any) -> None:
         if callback.save_top_k != -1:  # keeping all is no choice
-            _record("the choice of checkpoint", callback.monitor, args[-1] if current is None and args else current)
+            value = args[-1] if current is None and args else current
+            _record(replicas.latest(), "the choice of checkpoint", callback.monitor, value)
 
     before(module.ModelCheckpoint, "check_monitor_top_k", observe)
 
 
 def _schedule(scheduler: Any, metrics: Any = None, *_: Any, **__: Any) -> None:
-    callers = (frame for frame in stacks.walk(sys._getframe()) if frame.f_code.co_name == "_update_learning_rates")
-    key = next((frame.f_locals.get("monitor_key") for frame in callers), None)
-    _record("the learning-rate schedule", key or "", metrics)
+    callers = (frame for frame in stacks.walk(sys._getframe(1)) if frame.f_code.co_name == "_update_learning_rates")
+    key = next((stacks.variables(frame).get("monitor_key") for frame in callers), None)
+    with digests.unseen():
+        replica = replicas.trained_by(scheduler.optimizer)  # a model of each rank's own may have its own schedule
+    _record(replica, "the learning-rate schedule", key or "", metrics)
 
 
-def _record(drives: str, key: str, value: Any) -> None:
-    replica = replicas.latest()
-    if replica is None or not hasattr(value, "__float__") or math.prod(getattr(value, "shape", ())) != 1:
+def _record(replica: replicas.Replica | None, drives: str, key: str, value: Any) -> None:
+    if replica is None or value is None:
         return
     series = f"{drives} {key}"
     count = _counts[id(replica), series]
     _counts[id(replica), series] += 1
-    if replicas.is_sampled(count):
-        with torch._C.DisableTorchFunction():
-            number = digests.of_number(value)
+    with digests.unseen():
+        number = digests.of_number(value) if replicas.is_sampled(count) else None
+    if number:
         fields = {"drives": drives, "key": key, "logged_at": vocabulary.logged_at(key)}
         replica.write("decision", series, count, value=lambda: repr(number()), **fields)  # JSON has no NaN

@@ -2,44 +2,98 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+import enum
 import hashlib
-import itertools
-from collections.abc import Callable, Iterator, Mapping
+import sys
+from collections.abc import Callable, Iterator
+from types import BuiltinFunctionType, FunctionType, MemberDescriptorType, MethodType
 from typing import Any
 
 import torch
 
 from . import naming, readback
+from .naming import is_a
 
-MOST_ELEMENTS = 4_096  # of each tensor of a batch
-MOST_TENSORS = 16
+MOST_ELEMENTS = 4_096  # of each tensor, array or text in a batch
+MOST_TENSORS, MOST_ITEMS, MOST_VALUES, DEPTH = 32, 32, 2_000, 6  # items: of one container
+GLIMPSED_ELEMENTS = 128
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_CODE = (FunctionType, BuiltinFunctionType, MethodType, type, enum.Enum, torch.nn.Module, torch.dtype, torch.device)
 
 
-def of_batch(inputs: Any) -> Callable[[], int] | None:
-    """Like `of_each`, it gives a function to call once `readback` has the values."""
-    parts = [_some_elements(tensor) for tensor in itertools.islice(_tensors_in(inputs, 5), MOST_TENSORS)]
-    if not parts:
+@contextlib.contextmanager
+def unseen() -> Iterator[None]:
+    """Keeps the agent's operators from autograd, and from the user's modes and tensor subclasses."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch._C._AutoDispatchBelowAutograd():
+        yield
+
+
+class _Unreadable(Exception):
+    pass
+
+
+def of_batch(batch: Any) -> Callable[[], int] | None:
+    """Like `of_each`, it gives a function to call once `readback` has the values.
+
+    None if the batch is empty, or if a part of it cannot be read without running the user's code.
+    """
+    leaves: list[Any] = []
+    try:
+        _collect(batch, DEPTH, leaves)
+    except _Unreadable:
         return None
-    return lambda: _digest(b"".join(ctypes.string_at(part.data_ptr(), part.nbytes) for part in parts))
+    content = b"\0".join(each for each in leaves if type(each) is bytes)
+    copies = [
+        _some_elements(each) for each in _spread([each for each in leaves if type(each) is not bytes], MOST_TENSORS)
+    ]
+    if not copies and not content:
+        return None
+    return lambda: _digest(content + b"".join(map(_bytes_of, copies)))
 
 
-def _tensors_in(value: Any, depth: int) -> Iterator[Any]:
-    if isinstance(value, torch.Tensor):
-        if is_plain(value) and value.numel():
-            yield value
-    elif depth and not naming.is_module(value):
-        is_sequence = isinstance(value, (list, tuple))
-        parts = (
-            value
-            if is_sequence
-            else value.values()
-            if isinstance(value, Mapping)
-            else dict(naming.members(value)).values()
-        )
-        for part in parts:
-            yield from _tensors_in(part, depth - 1)
+def _collect(value: Any, depth: int, leaves: list[Any]) -> None:
+    """Add the tensors in a value, and the bytes of all else that is data."""
+    numpy = sys.modules.get("numpy")
+    if value is None or is_a(value, _CODE) or len(leaves) >= MOST_VALUES or not depth:
+        return
+    if is_a(value, torch.Tensor):
+        if not is_plain(value):
+            raise _Unreadable
+        leaves += [value] * bool(value.numel())
+    elif type(value) in (str, bytes):
+        leaves.append(repr(value[:: len(value) // MOST_ELEMENTS + 1]).encode())
+    elif type(value) in (int, float, bool, complex):
+        leaves.append(b"%d" % hash(value) if value == value else b"nan")
+    elif numpy and is_a(value, (numpy.ndarray, numpy.generic)):
+        array = numpy.asarray(value)
+        part = array.flat[:: array.size // MOST_ELEMENTS + 1]
+        _collect(part.tolist(), depth - 1, leaves) if array.dtype.hasobject else leaves.append(part.tobytes())
+    else:
+        for part in _spread(_parts(value), MOST_ITEMS):
+            _collect(part, depth - 1, leaves)
+
+
+def _parts(value: Any) -> list[Any]:
+    kind: Any
+    for kind in (list, tuple):
+        if is_a(value, kind):
+            return list(kind.__iter__(value))
+    if is_a(value, dict):
+        return list(dict.values(value))
+    parts = list(naming.fields(value).values())
+    for kind in type(value).__mro__:
+        for slot in vars(kind).values() if "__slots__" in vars(kind) else ():
+            with contextlib.suppress(AttributeError):
+                parts += [slot.__get__(value)] if type(slot) is MemberDescriptorType else []
+    if not parts:
+        raise _Unreadable
+    return parts
+
+
+def _spread(values: list[Any], most: int) -> list[Any]:
+    return values[:: -(-len(values) // most) or 1]
 
 
 def is_plain(tensor: Any) -> bool:
@@ -50,13 +104,17 @@ def is_plain(tensor: Any) -> bool:
 
 
 def _some_elements(tensor: Any) -> Any:
-    tensor = tensor.detach()
+    tensor = torch.Tensor.detach(tensor)
     while not tensor.is_contiguous() and tensor.numel() > 2 * MOST_ELEMENTS:  # flattening would copy all of it
         longest = max(range(tensor.dim()), key=tensor.size)
         tensor = tensor[(slice(None),) * longest + (slice(None, None, 3),)]
     flat = tensor.reshape(-1)
     spread = flat[:: len(flat) // MOST_ELEMENTS | 1][: 2 * MOST_ELEMENTS].resolve_conj()
     return readback.copy(spread.clone(memory_format=torch.contiguous_format))
+
+
+def _bytes_of(copy: Any) -> bytes:
+    return ctypes.string_at(copy.data_ptr(), copy.nbytes)
 
 
 def _digest(content: bytes) -> int:
@@ -81,8 +139,18 @@ def of_each(tensors: list[Any]) -> Callable[[], list[int]]:
     return read
 
 
-def of_number(value: Any) -> Callable[[], float]:
-    """A learning rate or a logged value is kept as it is."""
-    if isinstance(value, torch.Tensor) and value.is_cuda:
-        return readback.copy(value.detach()).__float__
-    return float(value.detach() if isinstance(value, torch.Tensor) else value).__float__
+def glimpse(parameter: Any) -> Any:
+    """A copy of a few elements, on its own device. It is cheap enough to take at every step."""
+    step = parameter.numel() // GLIMPSED_ELEMENTS | 1
+    is_dense = parameter.is_contiguous() or torch._prims_common.is_non_overlapping_and_dense(parameter)
+    return torch.as_strided_copy(parameter, (parameter.numel() // step if is_dense else 1,), (step,))
+
+
+def of_number(value: Any) -> Callable[[], float] | None:
+    """A learning rate or a logged value is kept as it is. None if it is no plain number."""
+    numpy = sys.modules.get("numpy")
+    if is_a(value, torch.Tensor) and is_plain(value) and value.numel() == 1:
+        return readback.copy(value.detach().clone()).__float__
+    is_number = type(value) in (int, float) or (numpy and is_a(value, (numpy.floating, numpy.integer)))
+    is_array = numpy and type(value) is numpy.ndarray and value.size == 1 and value.dtype.kind in "fiu"
+    return float(value.item() if is_array else value).__float__ if is_number or is_array else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import re
 import sys
 import traceback
@@ -12,6 +13,7 @@ from .journal import contained
 from .patching import before
 
 MOST_MESSAGE, MOST_TRACEBACK = 2_000, 20_000
+_PLAIN = (str, bytes, int, float, bool, type(None))
 
 _from_replicas: dict[str, dict[str, Any]] = {}
 
@@ -25,11 +27,36 @@ def chain(error: BaseException | None) -> list[BaseException]:
     return errors
 
 
-def message(error: BaseException) -> str:
+def message(error: BaseException, is_fatal: bool = False) -> str:
+    """The user's own `__str__` is run only for an error that ends the process, as Python is about to run it too."""
+    if not is_fatal and not _is_plain(error):
+        return " ".join(str(each) for each in error.args if type(each) in _PLAIN)[:MOST_MESSAGE]
     try:
         return str(error)[:MOST_MESSAGE]
     except Exception:  # a broken __str__ is the user's own affair
         return ""
+
+
+def _is_plain(error: BaseException) -> bool:
+    code = getattr(type(error).__str__, "__code__", None)
+    return all(type(each) in _PLAIN for each in error.args) and not (code and stacks.is_users_file(code.co_filename))
+
+
+def origin(error: BaseException) -> str:
+    """Who wrote the message: the `program`, another Python `package`, `torch`, or `native` code."""
+    if type(error).__module__.startswith("torch"):
+        return "torch"
+    trace = error.__traceback__
+    while trace and trace.tb_next:
+        trace = trace.tb_next
+    if trace is None or dis.opname[trace.tb_frame.f_code.co_code[trace.tb_lasti]] != "RAISE_VARARGS":
+        return "native"
+    if stacks.owner(trace.tb_frame) == stacks.USER:
+        return "program"
+    module = stacks.module_of(trace.tb_frame)
+    if module == "torch._utils":  # it raises again what a DataLoader's worker or a replica has raised
+        return "package"
+    return "torch" if module.partition(".")[0] in ("torch", "_devcheck") else "package"
 
 
 def install(torch: Any) -> None:
@@ -43,9 +70,9 @@ def _remember_replicas_error(_: Any, exc_info: Any = None, where: str = "") -> N
         _from_replicas[where] = describe(error)
 
 
-def describe(error: BaseException) -> dict[str, Any]:
-    relayed = re.match(r"Caught \w+ (in replica \d+ on device \d+|in DataLoader worker process \d+)", message(error))
-    own = _describe(error)
+def describe(error: BaseException, is_fatal: bool = False) -> dict[str, Any]:
+    own = _describe(error, is_fatal)
+    relayed = re.match(r"Caught \w+ (in replica \d+ on device \d+|in DataLoader worker process \d+)", own["message"])
     if not relayed:
         return own
     if relayed[1] not in _from_replicas:
@@ -63,19 +90,35 @@ def _from_worker(own: dict[str, Any], text: str, where: str) -> dict[str, Any]:
     return {**own, "frames": frames + own["frames"], "message": f"{said[-1]} ({where})" if said else own["message"]}
 
 
-def _describe(error: BaseException) -> dict[str, Any]:
+def _describe(error: BaseException, is_fatal: bool) -> dict[str, Any]:
     raised = list(traceback.walk_tb(error.__traceback__))[::-1]
     # An exception on its way up has not yet passed through the callers of the frame that holds it.
     callers = [(frame, None) for frame in stacks.walk(raised[-1][0].f_back)] if raised else []
-    text = "".join(traceback.format_exception(type(error), error, error.__traceback__))
+    explained = error.__cause__ or error
     return {
         "type": type(error).__name__,
-        "message": message(error),
+        "message": message(error, is_fatal),
         "frames": stacks.user_frames([*raised, *callers]),
-        "traceback": text[-MOST_TRACEBACK:],
-        "causes": [f"{type(cause).__name__}: {message(cause)}" for cause in chain(error)[1:]],
-        "misplaced": contained(placement.explain)(error.__cause__ or error),
+        "traceback": "".join(map(_shortened, _printed(error, is_fatal)))[-MOST_TRACEBACK:],
+        "causes": [f"{type(cause).__name__}: {message(cause, is_fatal)}" for cause in chain(error)[1:]],
+        "origins": [origin(each) for each in chain(error)],
+        "misplaced": contained(placement.explain)(explained, message(explained)),
     }
+
+
+def _printed(error: BaseException, is_fatal: bool) -> list[str]:
+    if is_fatal or all(map(_is_plain, chain(error))):
+        return traceback.format_exception(type(error), error, error.__traceback__)
+    frames = traceback.format_tb(error.__traceback__)
+    return ["Traceback (most recent call last):\n", *frames, f"{type(error).__name__}: {message(error)}\n"]
+
+
+def _shortened(part: str) -> str:
+    """Or a long message would push out the frames. It is cut between words, to leave no half of a secret."""
+    if len(part) <= 2 * MOST_MESSAGE:
+        return part
+    start, end = part[:MOST_MESSAGE].rsplit(None, 1), part[-MOST_MESSAGE:].split(None, 1)
+    return "".join([*start[:1], " … ", *end[1:]]).rstrip() + "\n"
 
 
 def in_flight() -> Exception | None:

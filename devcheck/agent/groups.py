@@ -5,12 +5,12 @@ from __future__ import annotations
 import itertools
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 from urllib.parse import parse_qs, urlparse
 
-from . import failures, gpus, lifecycle, paths, threads
-from .journal import contained, journal
+from . import failures, gpus, lifecycle, monitor, paths, threads
+from .journal import Record, contained, journal
 from .patching import before, named_arguments, release, wrap
 from .threads import Ticket
 
@@ -39,7 +39,15 @@ class Group:
         self.serialises_messages = is_bound and release() >= (2, 8) and "nccl-lazy" not in backend
         seconds = timeout.total_seconds() if hasattr(timeout, "total_seconds") else None
         listed = [] if name == "world" else members  # or the records would grow with the square of the ranks
-        journal.write("group", id=self.id, name=name, members=listed, backend=backend, timeout=seconds)
+        self.record = {"id": self.id, "name": name, "members": listed, "backend": backend, "timeout": seconds}
+        journal.write("group", **self.record)
+
+    def restate(self) -> list[Record]:
+        lanes = [
+            {"record": "lane", "id": lane.id, "group": self.id, "count": lane.count, **_describe_lane(*key)}
+            for key, lane in list(self.lanes.items())
+        ]
+        return [{"record": "group", **self.record}, *lanes]
 
     def lane(self, *key: Any) -> Lane:
         if key not in self.lanes:
@@ -61,9 +69,17 @@ class Group:
         return [self.record_creation("connect", CONNECTING)]
 
 
+def _describe_lane(kind: Any, *more: Any) -> Record:
+    if kind == "creation":
+        return {"operation": kind, "tag": more[0]}
+    return {"on_stream": kind, **dict(zip(("operation", "peer", "tag"), more))}
+
+
+before_leaving: list[Callable[[], None]] = []  # the default group
 _ids = itertools.count()
 known: dict[int, Group] = {}  # by id() of the ProcessGroup, which torch keeps alive until it is destroyed
 _joined: list[Group] = []  # the default group, from the call of init_process_group on
+_world: list[Record] = []  # the records of its joining
 _unwatched: set[str] = set()
 _c10d: Any = None
 
@@ -77,6 +93,33 @@ def install(c10d: Any) -> None:
     before(c10d, "destroy_process_group", _leave)
     before(c10d, "_abort_process_group", lambda group=None: _leave(group, aborted=True))
     os.register_at_fork(after_in_child=_forget)
+    journal.restaters.append(_restate)
+    monitor.while_waiting.append(_record_timeouts)
+
+
+def _restate() -> list[Record]:
+    living = dict.fromkeys([*_joined, *known.values()]) if _joined else {}
+    return [*_world, *(record for group in living for record in group.restate())] if living else []
+
+
+def _record_timeouts(tickets: list[Ticket]) -> None:
+    """A program can change a group's timeout in several ways, so the backend is asked."""
+    lanes = {lane for lane, _ in tickets}
+    for process_group in list(_c10d._world.pg_map) if lanes else ():
+        group = known.get(id(process_group))
+        if group and any(lane.id in lanes for lane in list(group.lanes.values())):
+            seconds = min(_timeouts(process_group), default=None)
+            if seconds and seconds != group.record["timeout"]:
+                group.record["timeout"] = seconds
+                journal.write("group", **group.record)
+
+
+def _timeouts(process_group: Any) -> Iterator[float]:
+    for device in process_group._device_types:
+        backend = process_group._get_backend(device)
+        backend = getattr(backend, "wrapped_pg", backend)  # under TORCH_DISTRIBUTED_DEBUG=DETAIL
+        if timeout := getattr(getattr(backend, "options", None), "_timeout", None):
+            yield timeout.total_seconds()
 
 
 def _forget() -> None:
@@ -115,6 +158,7 @@ def _init_process_group(original: Callable[..., Any], /, *args: Any, **kwargs: A
         _joined.clear()
         raise
     known[id(_c10d._world.default_pg)] = _joined[0]
+    _world.append({"record": "joined"})
     journal.write("joined")
     return result
 
@@ -137,7 +181,9 @@ def _join(original: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> 
     collectives.install()
     lifecycle.record_versions()
     host, place = _meeting_place(given.get("store"), url)
-    journal.write("world", rank=rank, size=size, host=host, place=place, time=time.monotonic())
+    seat = {"rank": rank, "size": size, "host": host, "place": place, "time": time.monotonic()}
+    _world[:] = [{"record": "world", **seat}]
+    journal.write("world", **seat)
     _joined[:] = [Group("world", list(range(size)), backend, given.get("timeout"), given.get("device_id") is not None)]
     return _joined[0].record_creation("init_process_group")
 
@@ -211,6 +257,8 @@ def _announce_split(original: Callable[..., Any], args: tuple, kwargs: dict[str,
 def _leave(group: Any = None, aborted: bool = False) -> None:
     whole = group is None or group is _c10d._world.default_pg
     left = _joined[0] if whole and _joined else known.pop(id(group), None)
+    for finish in before_leaving if whole and not aborted else ():
+        finish()
     if left is not None:
         left.repeats.clear()  # they keep its backend alive
         spot = {**paths.describe_here(), "unwinding": failures.describe_in_flight()}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import json
@@ -15,6 +16,8 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from . import identity
+from .descriptors import OwnFile
+from .segments import Segments
 
 T = TypeVar("T")
 
@@ -33,44 +36,53 @@ SEAT_VARIABLES = (
     "TORCHELASTIC_MAX_RESTARTS",
     "DEVCHECK_ROUND",
 )
-NOT_OPENED, LOST = -1, -2
+# A reader that has missed a segment still needs the latest records of these kinds.
+_LASTING = ("versions", "launcher", "child", "unwatched", "gpu", "notice", "fault", "crash", "failed", "replica")
+MOST_LASTING = 32  # of each kind
+
+Record = dict[str, Any]
 
 
 class Journal:
     def __init__(self) -> None:
+        # Each gives the records that a reader needs to begin at a new segment.
+        self.restaters: list[Callable[[], list[Record]]] = []
         self._reset()
         os.register_at_fork(after_in_child=self._reset_in_child)
 
     def _reset(self) -> None:
-        self.descriptor = NOT_OPENED
-        self._state_file = NOT_OPENED
-        self.stem = ""
+        self.stem = ""  # empty until it is opened
+        self._segments: Segments | None = None  # None again once records are lost
+        self._state_file: OwnFile | None = None
+        self._header = b""
+        self._lasting = {kind: collections.deque[Record](maxlen=MOST_LASTING) for kind in _LASTING}
         self._started = time.monotonic()
         self._writing = threading.RLock()
         self.deferred: list[bytes] = []  # the monitor writes these at its next tick
         self.may_defer = False
 
     def _reset_in_child(self) -> None:
-        for descriptor in (self.descriptor, self._state_file):
-            with contextlib.suppress(OSError):
-                os.close(descriptor)
+        for file in self._files():
+            file.close()
         self._reset()
+
+    def _files(self) -> list[OwnFile]:
+        return [file for file in (self._segments and self._segments.file, self._state_file) if file]
 
     @property
     def is_open(self) -> bool:
-        return self.descriptor >= 0
+        return self._segments is not None
 
     def open(self) -> None:
         with self._writing:
-            if self.descriptor != NOT_OPENED:
+            if self.stem:
                 return
             self.stem = os.path.join(os.environ.get("DEVCHECK_RECORDS", _FOLDER), f"{os.getpid()}-{time.time_ns()}")
             try:
-                self.descriptor = os.open(self.stem + ".jsonl", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+                self._segments = Segments(self.stem)
             except OSError:
-                self.descriptor = LOST
                 return
-            self.write(
+            self._header = _line(
                 "process",
                 pid=os.getpid(),
                 started=self._started,
@@ -80,37 +92,56 @@ class Journal:
                 python=sys.version.split()[0],
                 seat={name: os.environ[name] for name in SEAT_VARIABLES if name in os.environ},
             )
+            self.append(self._header)
             for where, text in _faults.items():  # of a parent that has forked, too
                 self.write("fault", where=where, traceback=text)
 
     def write(self, kind: str, /, **fields: Any) -> None:
-        self.append(encode({"record": kind, **fields}) + b"\n")
+        if kind in self._lasting:
+            self._lasting[kind].append({"record": kind, **fields})
+        self.append(_line(kind, **fields))
 
     def append(self, line: bytes = b"") -> None:
         """Write it now, after those that were deferred."""
-        if self.descriptor == NOT_OPENED:
+        if not self.stem:
             self.open()
         with self._writing:
             deferred = self.deferred[:]
             del self.deferred[: len(deferred)]
-            if (line or deferred) and self.descriptor != LOST:
-                self._write(b"".join(deferred) + line)
+            if (line or deferred) and self._segments:
+                try:
+                    self._segments.write(b"".join(deferred) + line)
+                except OSError as error:
+                    self._give_up(error)
 
-    def _write(self, line: bytes) -> None:
-        try:
-            complete = os.write(self.descriptor, line) == len(line)
-        except OSError as error:
-            if raised_by_signal_handler(error):  # a TimeoutError is an OSError
-                raise
-            complete = False
-        if not complete:
-            self.give_up()
+    def measure_space(self) -> None:
+        if segments := self._segments:
+            segments.measure_space()
 
-    def give_up(self) -> None:
-        """Records with a gap would prove false things. A rename says so even on a full disk."""
-        self.descriptor = LOST
-        with contextlib.suppress(OSError):
-            os.rename(self.stem + ".jsonl", self.stem + ".lost")
+    @property
+    def is_full(self) -> bool:
+        return bool(self._segments and self._segments.is_full)
+
+    def start_segment(self, operations: int) -> None:
+        """No operation may be issued meanwhile."""
+        with self._writing:
+            self.append()
+            known = [record for restate in self.restaters for record in restate()]
+            known += [record for records in self._lasting.values() for record in list(records)]
+            preamble = self._header + _line("resume", operations=operations, records=known)
+            try:
+                if self._segments:
+                    self._segments.start_next(preamble, _line("next"))
+            except OSError as error:
+                self._give_up(error)
+
+    def _give_up(self, error: OSError) -> None:
+        """Records with a gap would prove false things."""
+        if raised_by_signal_handler(error):  # a TimeoutError is an OSError
+            raise error
+        segments, self._segments = self._segments, None
+        if segments:
+            segments.discard(kept_bytes=len(self._header))
 
     def publish(self, state: dict[str, Any]) -> None:
         """Overwrite the file that says what the process is doing now. A checksum tells a reader that it is whole.
@@ -118,16 +149,19 @@ class Journal:
         A rename would go to the server of a shared folder each time, where a write stays in this node's cache.
         """
         with contextlib.suppress(OSError):  # a state that stays old proves nothing
-            if self._state_file == NOT_OPENED:
-                self._state_file = os.open(self.stem + ".now", os.O_WRONLY | os.O_CREAT, 0o600)
+            self._state_file = self._state_file or OwnFile(self.stem + ".now")
             content = encode(state)
-            os.pwrite(self._state_file, b"%08x%s\n" % (zlib.crc32(content), content), 0)
+            os.pwrite(self._state_file.fileno(), b"%08x%s\n" % (zlib.crc32(content), content), 0)
 
     def sync(self) -> None:
         """For a devcheck that reads from another node."""
-        for descriptor in (self.descriptor, self._state_file):
+        for file in self._files():
             with contextlib.suppress(OSError):
-                os.fsync(descriptor)
+                os.fsync(file.fileno())
+
+
+def _line(kind: str, /, **fields: Any) -> bytes:
+    return encode({"record": kind, **fields}) + b"\n"
 
 
 def encode(value: Any) -> bytes:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import dis
 import faulthandler
 import itertools
 import os
@@ -11,11 +12,14 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
-from . import failures, gpus, monitor, stacks
+from . import children, failures, gpus, monitor, stacks
+from .descriptors import OwnFile
 from .journal import contained, journal
 from .patching import after_import, before, wrap
+from .threads import process
 
 LAUNCHERS = {
     "torch.distributed.launcher.api": "launch_agent",
@@ -26,7 +30,8 @@ TEARDOWN_PAUSE_S = 0.02
 
 before_exit: list[Callable[[], None]] = []
 _last_exit: dict[str, Any] = {}
-_fault_files: list[int] = []
+_fault_file: list[OwnFile] = []
+_outermost: list[FrameType] = []  # the main thread's first frame, once `sys.exit` has been called
 
 
 def install() -> None:
@@ -37,7 +42,8 @@ def install() -> None:
     before(os, "_exit", _exiting_at_once)
     for name in ("execv", "execve"):
         before(os, name, lambda *_, **__: journal.append() if journal.deferred else None)
-    wrap(os, "waitpid", _waitpid)
+    children.install()
+    monitor.collectors.append(_keep_fault_file)
     os.register_at_fork(after_in_child=_last_exit.clear)
     after_import("multiprocessing.process", lambda module: wrap(module.BaseProcess, "_bootstrap", _bootstrap))
     for module_name, function in LAUNCHERS.items():
@@ -77,9 +83,16 @@ def enrol() -> None:
         return
     record_versions()
     monitor.start()
-    if _fault_files or not faulthandler.is_enabled():
-        _fault_files.append(os.open(journal.stem + ".fault", os.O_WRONLY | os.O_CREAT, 0o600))
-        faulthandler.enable(_fault_files[-1], all_threads=False)
+    if journal.is_open and (_fault_file or not faulthandler.is_enabled()):
+        _fault_file[:] = [OwnFile(journal.stem + ".fault")]
+        faulthandler.enable(_fault_file[0].fileno(), all_threads=False)
+
+
+def _keep_fault_file() -> None:
+    """faulthandler writes to a bare number, which must not become that of a file of the user's."""
+    if _fault_file and not _fault_file[0].is_held():
+        faulthandler.disable()
+        _fault_file.clear()
 
 
 def record_versions() -> None:
@@ -87,24 +100,25 @@ def record_versions() -> None:
     journal.write("versions", packages={name: str(version) for name, version in loaded.items() if version})
 
 
-def _bootstrap(original: Callable[..., Any], process: Any, /, *args: Any, **kwargs: Any) -> Any:
-    contained(_watch_child)(process)
-    return original(process, *args, **kwargs)
+def _bootstrap(original: Callable[..., Any], child: Any, /, *args: Any, **kwargs: Any) -> Any:
+    contained(_watch_child)(child)
+    return original(child, *args, **kwargs)
 
 
-def _watch_child(process: Any) -> None:
-    target = getattr(process, "_target", None)
+def _watch_child(child: Any) -> None:
+    target = getattr(child, "_target", None)
     module = getattr(target, "__module__", None) or ""
     if "torch" not in sys.modules or module.startswith(("torch.utils.data", "multiprocessing", "concurrent")):
         return
     enrol()
-    journal.write("child", index=process._args[1] if module == "torch.multiprocessing.spawn" else None)
-    wrap(process, "run", _run_child)
+    journal.write("child", index=child._args[1] if module == "torch.multiprocessing.spawn" else None)
+    wrap(child, "run", _run_child)
 
 
 def _run_child(original: Callable[[], None]) -> None:
     try:
         original()
+        _last_exit.clear()  # the program has caught it
     except SystemExit as leaving:
         if leaving.code and isinstance(leaving.__context__, Exception):
             _crashed(leaving.__context__)
@@ -117,7 +131,7 @@ def _run_child(original: Callable[[], None]) -> None:
 @contained
 def _crashed(error: BaseException) -> None:
     if journal.is_open:
-        journal.write("crash", failure=failures.describe(error), time=time.monotonic())
+        journal.write("crash", failure=failures.describe(error, is_fatal=True), time=time.monotonic())
 
 
 @contained
@@ -127,10 +141,15 @@ def _main_thread_ended() -> None:
     # pytest and debuggers set these too, for exceptions that never reached the top.
     if isinstance(error, Exception) and trace is not None and trace.tb_frame.f_back is None:
         _crashed(error)
+    # A `sys.exit` that the program has caught did not end it.
+    if _outermost and dis.opname[_outermost[0].f_code.co_code[_outermost[0].f_lasti]].startswith("RETURN_"):
+        _last_exit.clear()
+    _outermost.clear()
 
 
 def _remember_exit(status: Any = None, /) -> None:
     if journal.is_open and threading.current_thread() is threading.main_thread():
+        _outermost[:] = list(stacks.walk(sys._getframe(1)))[-1:]
         _last_exit.update(
             status=status if isinstance(status, int) else int(status is not None),
             frames=stacks.user_stack(),
@@ -163,17 +182,4 @@ def _record_exit() -> None:
             monitor.stop()
             gpus.survey()
             record_versions()
-        journal.write("exit", time=time.monotonic(), **_last_exit)
-
-
-def _waitpid(original: Callable[..., tuple[int, int]], /, *args: Any) -> tuple[int, int]:
-    pid, status = original(*args)
-    if pid and status:  # only a parent learns how its child ended
-        _child_failed(pid, status)
-    return pid, status
-
-
-@contained
-def _child_failed(pid: int, status: int) -> None:
-    if os.WIFEXITED(status) or os.WIFSIGNALED(status):
-        journal.write("ended", pid=pid, status=os.waitstatus_to_exitcode(status), time=time.monotonic())
+        journal.write("exit", time=time.monotonic(), steps=process.steps, forwards=process.forwards, **_last_exit)

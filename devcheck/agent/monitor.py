@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import _thread
-import contextlib
 import os
 import signal
 import sys
@@ -13,16 +12,19 @@ from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
 
-from . import gpus, identity, stacks
+from . import flushing, gpus, identity, stacks
+from .helpers import helpers
 from .journal import contained, journal
 from .threads import ThreadState, Ticket, blocks_host, process
 
 TICK_S = 0.07
 TICKS_BETWEEN_STATES = 14  # while nothing waits
-BUSY_SHARE = 0.2
+BUSY_SHARE = 0.2  # of a core, over one tick
+IDLE_SHARE, IDLE_WINDOW_S = 0.1, 0.5
 
 # The parts that need torch add themselves.
 collectors: list[Callable[[], None]] = []
+while_waiting: list[Callable[[list[Ticket]], None]] = []
 gpu_observers: list[Callable[[bool, FrameType | None], dict[str, Any]]] = []
 
 _running: dict[str, Any] = {}
@@ -57,6 +59,7 @@ def _watch(stopping: threading.Event) -> None:
     beat, last_position, since, was_waiting = 0, None, time.monotonic(), False
     clock, cpu = time.monotonic(), time.process_time()
     is_remote = identity.system() != os.environ.get("DEVCHECK_SYSTEM", identity.system())
+    idleness = _Idleness()
     while not stopping.wait(TICK_S):
         beat += 1
         now, used = time.monotonic(), time.process_time()
@@ -64,6 +67,8 @@ def _watch(stopping: threading.Event) -> None:
         clock, cpu = now, used
         position = _position()
         journal.append()
+        start_segment_if_full()
+        idle_s = idleness.seconds(now)
         still, is_due = position == last_position, beat % TICKS_BETWEEN_STATES == 1
         if not still:
             last_position, since = position, now
@@ -73,24 +78,50 @@ def _watch(stopping: threading.Event) -> None:
             gpu_observers[0](still, _main_frame()) if process.stream_lanes and (still or is_due or was_waiting) else {}
         )
         waiting = still and bool(position[1] or on_gpu.get("launches") or on_gpu.get("host", {}).get("launching"))
-        if waiting or was_waiting or is_due or (still and _joined_child(_main_frame())):
+        if waiting:
+            launched = [ticket for launch in on_gpu.get("launches", ()) for ticket in launch["tickets"]]
+            for observe in while_waiting:
+                observe([*launched, *(ticket for tickets in position[1] for ticket in tickets)])
+        is_joining = still and _joined_child(_main_frame())
+        if waiting or is_joining:
+            flushing.flush_files_if_asked()
+        if waiting or was_waiting or is_due or is_joining:
             on_gpu.get("host", {})["since"] = since
             state = {**_state(waiting, busy), **on_gpu, "beat": beat, "operations": position[0], "time": now}
             if not waiting or _position() == position:  # or it has moved since the waits were read
-                journal.publish({**state, "still_s": now - since})
+                journal.publish({**state, "still_s": now - since, "idle_s": idle_s})
             if is_remote and is_due:
                 journal.sync()
         if is_due:
             gpus.survey(frame=_main_frame())
+            journal.measure_space()
         if waiting and not was_waiting:
-            _flush_output()
+            flushing.flush_output()
         was_waiting = waiting
 
 
-def _flush_output() -> None:
-    """A rank that is proved stuck is killed, and what it has printed must not die with it."""
-    with contextlib.suppress(OSError, ValueError, AttributeError):
-        sys.__stdout__.flush()  # type: ignore[union-attr]
+def start_segment_if_full() -> None:
+    if journal.is_full:
+        with process.issuing:
+            journal.start_segment(process.operations)
+
+
+class _Idleness:
+    """For how long the process has used next to no CPU, and made no collective, optimizer step or batch."""
+
+    def __init__(self) -> None:
+        self._since = self._clock = time.monotonic()
+        self._cpu, self._progress = time.process_time(), (0, 0, 0)
+
+    def seconds(self, now: float) -> float:
+        progress = (process.operations, process.steps, process.batches)
+        if progress != self._progress:
+            self._since, self._progress = now, progress
+        if now - self._clock >= IDLE_WINDOW_S:
+            used = time.process_time()
+            self._since = now if used - self._cpu > IDLE_SHARE * (now - self._clock) else self._since
+            self._clock, self._cpu = now, used
+        return max(0, self._clock - self._since)
 
 
 def _main_frame() -> FrameType | None:
@@ -117,44 +148,34 @@ def _state(waiting: bool, busy: bool) -> dict[str, Any]:
     del frames[threading.get_ident()]  # a cycle through this frame would keep the job's frames, and their tensors
     main = threading.main_thread()
     top = frames.get(main.ident or 0)
-    waits, helpers = [], []
-    for thread in threading.enumerate():
-        state, frame = process.threads.get(thread.ident or 0), frames.get(thread.ident or 0)
+    waits: list[dict[str, Any]] = []
+    others = {}
+    for ident, frame in sorted(frames.items(), key=lambda item: item[0] != main.ident):
+        state = process.threads.get(ident)
         if waiting and state and (tickets := _awaited(state)):
             waits.append(
                 {
                     "tickets": list(tickets),
                     "connecting": bool(state.connecting),
                     "timeout": state.timeout,
-                    "main": thread is main,
-                    "frames": stacks.user_stack(frame) if frame else [],
+                    "main": ident == main.ident,
+                    "frames": stacks.user_stack(frame),
                 }
             )
-        elif thread is not main and frame and _may_act(thread, frame):
-            helpers.append(thread.name)
+        elif ident != main.ident:
+            others[ident] = frame
     shown = [frame for frame in stacks.walk(top) if stacks.owner(frame) != stacks.OWN]
     return {
         "waits": waits,
         "joining": _joined_child(top),
-        "helpers": helpers,
+        "helpers": helpers(others, {ticket for wait in waits for ticket in wait["tickets"]}),
+        "steps": process.steps,
+        "forwards": process.forwards,
         "alarm": signal.getitimer(signal.ITIMER_REAL)[0] > 0,
         "busy": busy,
         "frames": stacks.user_stack(top) if shown else [],
         "innermost": stacks.describe(shown[0]) if shown else None,
     }
-
-
-def _may_act(thread: threading.Thread, top: FrameType) -> bool:
-    """Whether a thread works for the user, unlike the progress bars and queue feeders that libraries leave running."""
-    if isinstance(thread, threading.Timer):
-        return True
-    for frame in stacks.walk(top):
-        module = stacks.module_of(frame)
-        if stacks.owner(frame) == stacks.USER or module.startswith("torch.distributed."):
-            return True
-        if module == "concurrent.futures.thread" and frame.f_code.co_name == "run":
-            return True
-    return thread.ident in process.threads and stacks.module_of(top) != "concurrent.futures.thread"
 
 
 def _joined_child(top: FrameType | None) -> int | None:

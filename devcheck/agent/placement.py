@@ -18,7 +18,7 @@ _REGISTRIES = ("_modules", "_parameters", "_buffers", "_former_parameters", "_de
 _ABOUT_DEVICES = re.compile(r"device|cpu|cuda|gpu", re.IGNORECASE)
 
 Chain = list[tuple[str, Any]]  # a variable, then each step into it, with the value reached
-_last_operands: list[Any] = [None, []]
+_last_operands: list[Any] = ["", []]
 
 
 class Operand(NamedTuple):
@@ -42,20 +42,20 @@ def with_operands(error: Exception, tensors: list[Any]) -> Exception:
     return error
 
 
-def explain(error: BaseException) -> dict[str, Any] | None:
+def explain(error: BaseException, message: str) -> dict[str, Any] | None:
     torch = sys.modules.get("torch")
     frames = list(traceback.walk_tb(error.__traceback__))[::-1]
-    if torch is None or not frames or not _ABOUT_DEVICES.search(str(error)):
+    if torch is None or not frames or not _ABOUT_DEVICES.search(message):
         return None
     frames += [(frame, frame.f_lineno) for frame in stacks.walk(frames[-1][0].f_back)]
     frames = [(frame, line) for frame, line in frames if stacks.owner(frame) != stacks.OWN]
-    operands = _last_operands[1] if _last_operands[0] == str(error) else []
+    operands = _last_operands[1] if message and _last_operands[0].startswith(message) else []
     # Real GPUs do not say which tensors clashed: take those that the failing line names.
     operands = operands or [Operand.of(chain[-1][1]) for chain, named in _tensors_near(*frames[0], torch) if named]
     if not operands:
         return None
     current = f"cuda:{torch.cuda.current_device()}" if torch.cuda.is_initialized() else ""
-    replica = next((frame.f_locals for frame, _ in frames if stacks.module_of(frame) == _REPLICAS), None)
+    replica = next((stacks.variables(frame) for frame, _ in frames if stacks.module_of(frame) == _REPLICAS), None)
     if replica is not None and isinstance(replica.get("device"), int):  # its thread has left that device by now
         current = f"cuda:{replica['device']}"
     wrong = min(operands, key=lambda operand: (operand.device != "cpu", operand.device == current))
@@ -97,11 +97,11 @@ def _why(chain: Chain) -> tuple[str, int]:
         if type(held) in (list, tuple, dict) and any(later > at for later in modules):
             return "plain-container", at + 2
         name = chain[at + 1][0][1:]
-        registered = (vars(owner).get(registry, ()) for registry in _REGISTRIES)
+        registered = (naming.fields(owner).get(registry, ()) for registry in _REGISTRIES)
         if not any(name in registry for registry in registered):
             return ("plain-attribute", at + 2) if not naming.is_module(held) else ("module", at + 2)
     if modules:
-        is_metric = "_defaults" in vars(values[modules[-1]])
+        is_metric = "_defaults" in naming.fields(values[modules[-1]])
         return ("metric", modules[-1] + 1) if is_metric else ("module", modules[-1 if chain[0][0] == "self" else 0] + 1)
     for at, value in enumerate(values[:-1]):
         if type(value).__module__ not in ("builtins", "collections") and chain[at][0] != "self":
@@ -115,7 +115,8 @@ def _tensors_near(frame: FrameType, line: int, torch: Any) -> list[tuple[Chain, 
     words = set(re.findall(r"\w+", linecache.getline(frame.f_code.co_filename, line)))
     if not is_users:  # a library's line may be one of several in a call
         words |= set(frame.f_code.co_varnames[: frame.f_code.co_argcount + 1])
-    variables = {**frame.f_locals, **(frame.f_globals if is_users else {}), **frame.f_locals}
+    own = stacks.variables(frame)
+    variables = {**own, **(frame.f_globals if is_users else {}), **own}
     queue = collections.deque([item] for item in sorted(variables.items(), key=lambda item: item[0] not in words))
     found: list[tuple[Chain, bool]] = []
     seen: set[int] = set()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import os
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,8 @@ import torch
 
 from . import graphs
 from .journal import contained
+
+LAST_WAIT_S = 0.2
 
 _queue: collections.deque[Any] = collections.deque()  # the events of copies, and the actions that come after them
 _inherited: list[Any] = []
@@ -44,6 +47,15 @@ def collect() -> None:
                 if not step.query():
                     return
             _queue.popleft()
+
+
+def collect_last() -> None:
+    """At exit. A GPU that is stuck must not hold the process up."""
+    deadline = time.monotonic() + LAST_WAIT_S
+    collect()
+    while _queue and time.monotonic() < deadline:
+        time.sleep(0.005)
+        collect()
 
 
 def _set_aside() -> None:

@@ -1,4 +1,4 @@
-"""Which models are data-parallel replicas, and samples of their forwards: digests only, compared outside the job."""
+"""Which models are data-parallel replicas. What is sampled of them is digests only, compared outside the job."""
 
 from __future__ import annotations
 
@@ -9,13 +9,17 @@ from typing import Any
 
 import torch
 
-from . import digests, graphs, groups, readback, stacks
+from . import digests, graphs, groups, naming, readback, stacks
 from .digests import is_plain
 from .journal import contained, journal
 from .patching import after_import, before, wrap
+from .threads import process
 
 WEIGHED_FORWARDS = range(1, 4)
-_AVERAGING_HOOKS = ("ddp_comm_hooks.default_hooks", "ddp_comm_hooks.powerSGD_hook", "ddp_comm_hooks.quantization_hooks")
+
+# Called with a replica and the inputs of a forward in training, and with a replica and that forward's output.
+on_forward: list[Callable[[Replica, Any], None]] = []
+on_output: list[Callable[[Replica, Any], None]] = []
 
 
 def is_sampled(count: int) -> bool:
@@ -24,16 +28,17 @@ def is_sampled(count: int) -> bool:
 
 
 class Replica:
-    """A model that this rank trains together with a group. As it is, a sharded one, with no parameter to compare."""
+    """A model that this rank trains together with a group. This class is for a sharded one, which is not compared."""
 
     def __init__(self, model: Any, group: groups.Group) -> None:
         self.model, self.group = weakref.ref(model), group
         self.number = sum(other.group is group for other in known)
         self.reduced = {id(parameter) for parameter in self.parameters().values() if parameter.requires_grad}
         self.forwards = self.optimizers = 0
+        self.joins = 0  # after each `Join`, the ranks have counted different numbers of steps
         self.synced = True  # its last forward was outside `no_sync`
-        self.is_exempt = False
         known.append(self)
+        journal.write("replica", group=group.id, model=self.number, sharded=type(self) is Replica)
 
     def parameters(self) -> dict[str, Any]:
         """Those that must be the same on every rank."""
@@ -42,21 +47,16 @@ class Replica:
     def is_bypassed(self, forwards_before: int) -> bool:
         return False
 
-    def write(self, kind: str, series: str, count: int, **fields: Any) -> None:
+    def write(self, kind: str, series: str, count: int, /, **fields: Any) -> None:
         """A field may be a function, which gives its value once that has come from the GPU."""
-        fields.update(group=self.group.id, series=f"{self.number} {series}", count=count, frames=stacks.user_stack())
+        fields.update(group=self.group.id, series=f"{self.number} {series}", count=count)
+        fields["frames"] = fields.get("frames") or stacks.user_stack()
 
         def write() -> None:
-            with torch._C.DisableTorchFunction():
+            with digests.unseen():
                 journal.write(kind, **{name: value() if callable(value) else value for name, value in fields.items()})
 
         readback.then(write)
-
-    def exempt(self) -> None:
-        """Its parameters are meant to differ for a while."""
-        if not self.is_exempt:
-            self.is_exempt = True
-            journal.write("exempt", group=self.group.id, model=self.number)
 
 
 class Wrapped(Replica):
@@ -68,9 +68,11 @@ class Wrapped(Replica):
 
     def parameters(self) -> dict[str, Any]:
         # A wrapper that is dropped after use has done its job. One that is dropped unused was meant to be used.
-        module = self.inner() if self.model() is not None or not self.forwards else None
-        named = module.named_parameters() if module is not None else ()
-        return {name: each for name, each in named if name not in self.ignored and is_plain(each)}
+        return self.inner_parameters() if self.model() is not None or not self.forwards else {}
+
+    def inner_parameters(self) -> dict[str, Any]:
+        named = naming.parameters_of(self.inner())
+        return {name: each for name, each in named.items() if name not in self.ignored and is_plain(each)}
 
     def is_bypassed(self, forwards_before: int) -> bool:
         return self.forwards == forwards_before
@@ -88,7 +90,6 @@ class AveragedByHand(Replica):
 
 
 known: list[Replica] = []
-_loaded: list[Any] = []  # the digest of a DataLoader's latest batch, if a sampled forward is next
 os.register_at_fork(after_in_child=known.clear)
 
 
@@ -96,37 +97,15 @@ def install() -> None:
     ddp = torch.nn.parallel.DistributedDataParallel
     wrap(ddp, "__init__", _constructed)
     before(ddp, "_pre_forward", _ddp_forward)
-    before(ddp, "register_comm_hook", _hooked)
-    wrap(torch.utils.data.dataloader._BaseDataLoaderIter, "__next__", _next_batch)
-    after_import("torch.distributed.algorithms.model_averaging.averagers", _watch_averagers)
+    before(ddp, "_post_forward", _output)
+    after_import("torch.distributed.algorithms.join", lambda module: before(module.Join, "__exit__", _joined))
     after_import("torch.distributed.fsdp", _watch_fsdp1)
     after_import("torch.distributed.fsdp._fully_shard._fsdp_state", _watch_fsdp2)
 
 
-def _next_batch(original: Callable[[Any], Any], iterator: Any) -> Any:
-    """Ranks may give the model the same input, and differ in the targets that only the loss sees."""
-    _loaded.clear()
-    batch = original(iterator)
-    if torch.is_grad_enabled() and any(is_sampled(replica.forwards) for replica in known):
-        _digest_loaded(batch)
-    return batch
-
-
-@contained
-def _digest_loaded(batch: Any) -> None:
-    if not graphs.is_capturing():
-        with torch._C.DisableTorchFunction():
-            _loaded[:] = [digests.of_batch(batch)]
-
-
-def _watch_averagers(module: Any) -> None:
-    for averager in module.ModelAverager.__subclasses__():
-        before(averager, "average_parameters", _exempt_all)
-
-
-def _exempt_all(*_: Any, **__: Any) -> None:
-    for replica in known:
-        replica.exempt()
+def _joined(join: Any, /, *_: Any) -> None:
+    for replica in filter(None, map(_of, join._joinables)):
+        replica.joins += 1
 
 
 def _watch_fsdp1(module: Any) -> None:
@@ -143,6 +122,7 @@ def _watch_fsdp2(module: Any) -> None:
             _sharded_forward(model, lambda: _data_parallel_group(state), (args, kwargs))
 
     before(module.FSDPState, "_pre_forward", observe)
+    before(module.FSDPState, "_post_forward", lambda _, model, inputs, output: _output(model, output))
 
 
 def _data_parallel_group(root: Any) -> Any:
@@ -157,6 +137,15 @@ def latest() -> Replica | None:
     return next((replica for replica in reversed(known) if replica.model() is not None), None)
 
 
+def trained_by(optimizer: Any) -> Replica | None:
+    held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    for replica in reversed(known):
+        parameters = replica.parameters() or naming.parameters_of(replica.model())
+        if not held.isdisjoint(map(id, parameters.values())):
+            return replica
+    return None
+
+
 def _of(model: Any) -> Replica | None:
     return next((replica for replica in reversed(known) if replica.model() is model), None)
 
@@ -169,35 +158,15 @@ def _constructed(original: Callable[..., None], model: Any, /, *args: Any, **kwa
 @contained
 def _enrol(kind: type[Replica], model: Any, process_group: Any) -> Replica | None:
     group = groups.find(process_group)
-    return kind(model, group) if group is not None and len(group.members) > 1 else None
-
-
-def _hooked(model: Any, state: Any = None, hook: Any = None) -> None:
-    replica = _of(model)
-    if replica and not str(getattr(hook, "__module__", "")).endswith(_AVERAGING_HOOKS):
-        replica.exempt()
-
-
-def notice_collective(tensors: list[Any]) -> None:
-    """A program that all-reduces the parameters, copies of them or all of them in one vector does local SGD."""
-    addresses = {tensor.data_ptr() for tensor in tensors if is_plain(tensor) and tensor.numel()}
-    shapes = {tuple(tensor.shape) for tensor in tensors if tensor.numel() > 2}
-    for replica in known:
-        own = replica.parameters().values()
-        alike = {(sum(each.numel() for each in own),), *(tuple(each.shape) for each in own if each.dim() > 1)}
-        if any(each.data_ptr() in addresses for each in own) or (
-            shapes & alike and not (replica.synced and replica.forwards)
-        ):
-            replica.exempt()
+    with digests.unseen():
+        return kind(model, group) if group is not None and len(group.members) > 1 else None
 
 
 def _ddp_forward(model: Any, /, *args: Any, **kwargs: Any) -> None:
     replica = None if torch.compiler.is_compiling() or not torch.is_grad_enabled() else _of(model)
     if replica:
-        if model._join_config.enable:
-            replica.exempt()
         replica.synced = model.require_backward_grad_sync
-        if replica.forwards in WEIGHED_FORWARDS and not replica.is_exempt and not graphs.is_capturing():
+        if replica.forwards in WEIGHED_FORWARDS and not graphs.is_capturing():
             _weigh(replica)
         _forward(replica, model.module, (args, kwargs))  # Lightning leaves the wrapper itself in eval mode
 
@@ -205,7 +174,7 @@ def _ddp_forward(model: Any, /, *args: Any, **kwargs: Any) -> None:
 def _weigh(replica: Replica) -> None:
     """For ranks that step no optimizer. Counted by the group's collectives, as one rank may run an extra forward."""
     position = sum(lane.count for key, lane in replica.group.lanes.items() if len(key) == 1)
-    with torch._C.DisableTorchFunction():
+    with digests.unseen():
         parameters = replica.parameters()
         values = digests.of_each(list(parameters.values()))
     replica.write("weights", "weights", position, names=list(parameters), before=values)
@@ -219,10 +188,14 @@ def _sharded_forward(model: Any, process_group: Callable[[], Any], inputs: Any) 
 
 
 def _forward(replica: Replica, model: Any, inputs: Any) -> None:
-    count = replica.forwards
+    if model.training:
+        process.forwards += 1
+        for observe in on_forward:
+            observe(replica, inputs)
     replica.forwards += 1
-    if model.training and is_sampled(count) and not graphs.is_capturing():
-        with torch._C.DisableTorchFunction(), torch.no_grad():
-            digest = digests.of_batch(inputs)
-        if digest is not None:
-            replica.write("batch", "batches", count, digest=digest, loaded=next(iter(_loaded), None))
+
+
+def _output(model: Any, output: Any) -> None:
+    if not torch.compiler.is_compiling() and (replica := _of(model)):
+        for observe in on_output:
+            observe(replica, output)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 from collections.abc import Iterable, Iterator
 from types import FrameType
+from typing import Any, Optional
 
 USER, PACKAGE, LIBRARY, OWN = range(4)
 MOST_FRAMES = 40
+_IS_FUNCTION = 1  # `inspect.CO_OPTIMIZED`
 
 # Libraries wherever they are installed, a checkout included.
 FRAMEWORKS = {"torch", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities", "torchmetrics"}
@@ -17,6 +20,7 @@ _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _OWN_FOLDERS = tuple(os.path.join(os.path.dirname(os.path.dirname(__file__)), name) for name in ("agent", "virtual"))
 
 Frame = tuple[str, int, str]  # file, line, function
+Position = tuple[FrameType, Optional[int]]  # the line is None for the one that the frame is at
 _owners: dict[str, int] = {}
 
 
@@ -68,25 +72,50 @@ def walk(frame: FrameType | None) -> Iterator[FrameType]:
 
 def describe(frame: FrameType, line: int | None = None) -> Frame:
     file = frame.f_code.co_filename
-    return (file if file.startswith("<") else os.path.abspath(file), line or frame.f_lineno or 0, frame.f_code.co_name)
+    with contextlib.suppress(FileNotFoundError):  # the working folder has vanished
+        file = file if file.startswith("<") else os.path.abspath(file)
+    return file, line or frame.f_lineno or 0, frame.f_code.co_name
 
 
-def user_frames(positions: Iterable[tuple[FrameType, int | None]]) -> list[Frame]:
+def users_among(positions: Iterable[Position]) -> list[Position]:
     """The user's frames, innermost first. Without any, those of the nearest thing to the user's code."""
     ranked = [(owner(frame), frame, line) for frame, line in positions]
     best = min((rank for rank, _, _ in ranked if rank != OWN), default=USER)
-    return [describe(frame, line) for rank, frame, line in ranked if rank == best][:MOST_FRAMES]
+    return [(frame, line) for rank, frame, line in ranked if rank == best][:MOST_FRAMES]
+
+
+def user_frames(positions: Iterable[Position]) -> list[Frame]:
+    return [describe(frame, line) for frame, line in users_among(positions)]
 
 
 def user_stack(frame: FrameType | None = None) -> list[Frame]:
     return user_frames((each, None) for each in walk(frame or sys._getframe()))
 
 
+def variables(frame: FrameType) -> dict[str, Any]:
+    """A copy of the variables of a frame that is not running.
+
+    Up to Python 3.12, reading `f_locals` leaves another copy on the frame, which outlives a `del`. It is also the
+    dictionary that `locals()` has given the program, and that a debugger writes back.
+    """
+    code = frame.f_code
+    if sys.version_info >= (3, 13) or not code.co_flags & _IS_FUNCTION:
+        return dict(frame.f_locals)
+    if "locals" in code.co_names or "vars" in code.co_names:
+        return {}
+    left_on_frame = frame.f_locals
+    found = dict(left_on_frame)
+    if sys.gettrace() is None and sys.getprofile() is None:
+        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+            left_on_frame.pop(name, None)
+    return found
+
+
 def function_name(frame: FrameType) -> str:
     """`Class.method` as the caller knows it, or `function`."""
     code = frame.f_code
-    if code.co_argcount and code.co_varnames[0] == "self" and "self" in frame.f_locals:
-        kind = type(frame.f_locals["self"]).__name__
+    if code.co_argcount and code.co_varnames[0] == "self" and "self" in (found := variables(frame)):
+        kind = type(found["self"]).__name__
         method = "forward" if code.co_name == "_wrapped_call_impl" else code.co_name
         return kind if method in ("__init__", "__call__") else f"{kind}.{method}"
     return code.co_name

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import mmap
 import os
 from typing import Any
 
@@ -12,16 +11,24 @@ from .patching import after_import, hide_agent_from_compiler
 
 # Mapped, this file shows in /proc/PID/maps, where the supervisor looks for torch processes that run without the agent.
 MARKER = os.path.realpath(__file__)
-_marker: list[mmap.mmap] = []
 
 
 @contained
 def start() -> None:
-    with open(MARKER, "rb") as file:
-        _marker.append(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
     lifecycle.install()
+    after_import("torch._utils", _map_marker)  # before torch's native libraries
     after_import("torch.distributed.distributed_c10d", _watch_groups)
     after_import("torch", _watch_torch)
+
+
+def _map_marker(_: Any) -> None:
+    """Python's `mmap` would keep a descriptor, and close it at exit even if it is the program's by then."""
+    import ctypes
+    import mmap
+
+    with open(MARKER, "rb") as file:
+        size, start = ctypes.c_size_t(1), ctypes.c_long(0)
+        ctypes.CDLL(None).mmap(None, size, mmap.PROT_READ, mmap.MAP_PRIVATE, file.fileno(), start)
 
 
 def _watch_groups(c10d: Any) -> None:
@@ -31,11 +38,9 @@ def _watch_groups(c10d: Any) -> None:
 
 
 def _watch_torch(torch: Any) -> None:
-    import ctypes
+    from . import failures, gpus, vocabulary, warning_places
 
-    from . import failures, gpus, vocabulary
-
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(_marker))  # torch stays mapped after Python has freed its modules
+    warning_places.install()
     if os.environ.get("DEVCHECK_VIRTUAL_GPUS"):
         from ..virtual import startup
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import weakref
 from collections.abc import Callable
@@ -10,24 +11,73 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from . import digests, graphs, naming, replicas
+from . import digests, graphs, naming, replicas, stacks
 from .digests import is_plain
 from .groups import Group
 from .journal import contained, journal
 from .replicas import AveragedByHand, Replica, Wrapped
+from .threads import process
+
+MOST_EXTRA_SAMPLES = 64
+MOST_UNENDED = 16  # a program may make a new optimizer for each batch
 
 
 class Stepping:
     """One optimizer's steps on one replica."""
 
-    def __init__(self, replica: Replica) -> None:
-        self.replica, self.series, self.count = replica, f"optimizer {replica.optimizers}", 0
+    def __init__(self, replica: Replica, parameters: dict[str, Any]) -> None:
+        self.replica, self._number, self.count = replica, replica.optimizers, 0
+        replica.optimizers += 1
         self.forwards = 0  # of the replica, at the last step
         self.sample: dict[str, Any] | None = None
-        replica.optimizers += 1
+        self._joins, self._new_calls, self._extra_samples = replica.joins, process.new_calls, 0
+        self._trained = [(name, weakref.ref(each)) for name, each in parameters.items() if each.numel()]
+        self._largest = max(each.numel() for each in parameters.values())
+        self._glimpses: dict[str, tuple[int, Any]] = {}  # by name: the step, and a few elements as they were after it
+        self._new_elements = 0  # the process's, at the last step
+        self.frames: list[stacks.Frame] = []
+
+    @property
+    def series(self) -> str:
+        return f"optimizer {self._number}" + f" after join {self._joins}" * bool(self._joins)
+
+    def begin(self) -> bool:
+        """Whether to sample this step. A collective at a new place may have averaged the replicas, so then it is."""
+        if self._joins != self.replica.joins:
+            self._joins, self.count, self._glimpses = self.replica.joins, 0, {}
+        is_extra = self._new_calls != process.new_calls and not replicas.is_sampled(self.count)
+        self._new_calls, self._extra_samples = process.new_calls, self._extra_samples + is_extra
+        return replicas.is_sampled(self.count) or (is_extra and self._extra_samples <= MOST_EXTRA_SAMPLES)
+
+    def end(self) -> None:
+        """Any step may be the last, and the program may then free or change the model. So each leaves a glimpse."""
+        if self._trained:
+            name, held = self._trained[self.count % len(self._trained)]
+            if (parameter := held()) is not None and parameter.numel():
+                self._glimpses[name] = self.count, digests.glimpse(parameter)
+        self.count, self.forwards, self._new_elements = self.count + 1, self.replica.forwards, process.new_elements
+
+    def sample_end(self, parameters: dict[str, Any]) -> None:
+        """`parameters` are the replica's, if it still has them."""
+        glimpses, self._glimpses = self._glimpses, {}
+        if glimpses:
+            self.replica.write(
+                "end",
+                self.series,
+                -1,
+                frames=self.frames,
+                steps=self.count,
+                names=list(parameters),
+                before=digests.of_each(list(parameters.values())),
+                glimpsed=[(name, count) for name, (count, _) in glimpses.items()],
+                glimpses=digests.of_each([elements for _, elements in glimpses.values()]),
+                exchanged=process.new_elements - self._new_elements >= self._largest,
+            )
 
 
 _steppings: dict[int, tuple[weakref.ref, int, list[Stepping]]] = {}
+_unended: list[Stepping] = []
+os.register_at_fork(after_in_child=_unended.clear)
 
 
 def install() -> None:
@@ -62,7 +112,7 @@ def _look_outside_ddp(optimizer: Any) -> None:
     outside = {key: each for key, each in _held_by(optimizer).items() if each.grad is not None and is_plain(each)}
     wrappers = [replica.model() for replica in replicas.known if isinstance(replica, Wrapped)]
     inside = [each for replica in replicas.known for each in replica.parameters().values()]
-    inside += [each for wrapper in wrappers if wrapper is not None for each in wrapper.parameters()]
+    inside += [each for wrapper in wrappers for each in naming.parameters_of(wrapper).values()]
     has_inside = bool([outside.pop(id(each)) for each in inside if id(each) in outside])
     groups = {key: _reduced_over(each.grad) for key, each in outside.items()}
     if not has_inside and not any(groups.values()):
@@ -85,47 +135,75 @@ def _steppings_of(optimizer: Any) -> list[Stepping]:
     known = _steppings.get(id(optimizer))
     is_new = known is None or known[0]() is not optimizer
     if known is None or is_new or known[1] != len(replicas.known):
-        with torch._C.DisableTorchFunction():
+        with digests.unseen():
             if is_new:
                 _look_outside_ddp(optimizer)
             going = {each.replica: each for each in known[2]} if known and not is_new else {}
-            steppings = [going.get(each) or Stepping(each) for each in replicas.known if _stepped(each, optimizer)]
+            stepped = {replica: found for replica in replicas.known if (found := _stepped(replica, optimizer))}
+            steppings = [going.get(replica) or _start(replica, found) for replica, found in stepped.items()]
         known = _steppings[id(optimizer)] = (weakref.ref(optimizer), len(replicas.known), steppings)
     return known[2]
+
+
+def _start(replica: Replica, parameters: dict[str, Any]) -> Stepping:
+    if not replica.optimizers and (model := replica.model()) is not None:
+        weakref.finalize(model, sample_ends, replica).atexit = False  # its parameters are freed after this has run
+    _unended.append(Stepping(replica, parameters))
+    del _unended[:-MOST_UNENDED]
+    return _unended[-1]
+
+
+@contained
+def sample_ends(only: Replica | None = None) -> None:
+    """Compare once more when a model is freed, the default group is destroyed or the process exits."""
+    for stepping in [] if graphs.is_capturing() or torch.compiler.is_compiling() else list(_unended):
+        if only in (None, replica := stepping.replica):
+            with digests.unseen():
+                stepping.sample_end(
+                    replica.inner_parameters() if isinstance(replica, Wrapped) else replica.parameters()
+                )
 
 
 @contained
 def _before_step(optimizer: Any, *_: Any) -> None:
     for stepping in _steppings_of(optimizer):
-        if replicas.is_sampled(stepping.count) and not stepping.replica.is_exempt:
-            with torch._C.DisableTorchFunction():
+        if stepping.begin():
+            with digests.unseen():
                 parameters = _stepped(stepping.replica, optimizer)
                 stepping.sample = {"names": list(parameters), "before": digests.of_each(list(parameters.values()))}
 
 
 def _rates(optimizer: Any) -> Callable[[], list[float]]:
-    rates = [digests.of_number(group["lr"]) for group in optimizer.param_groups if group.get("lr") is not None]
-    return lambda: [rate() for rate in rates]
+    rates = [digests.of_number(group.get("lr")) for group in optimizer.param_groups]
+    return lambda: [rate() for rate in rates if rate]
 
 
 @contained
 def _after_step(optimizer: Any, *_: Any) -> None:
     """Lightning runs forward and backward inside the step, so gradients are looked at here."""
+    process.steps += 1
     for stepping in _steppings_of(optimizer):
-        replica, sample, stepping.sample = stepping.replica, stepping.sample, None
-        if not getattr(replica.model(), "require_backward_grad_sync", True):  # a step under `no_sync`
-            replica.exempt()
-        if sample is not None:
-            with torch._C.DisableTorchFunction():
-                parameters = list(_stepped(replica, optimizer).values())
-                sample.update(
-                    after=digests.of_each(parameters),
-                    gradients=digests.of_each([parameter.grad for parameter in parameters]),
-                    unreduced=[at for at, parameter in enumerate(parameters) if id(parameter) not in replica.reduced],
-                    rates=_rates(optimizer),
-                    wrapped=not replica.is_bypassed(stepping.forwards),
-                )
-            replica.write(
-                "step", stepping.series, stepping.count, synced=replica.synced, forwards=replica.forwards, **sample
-            )
-        stepping.count, stepping.forwards = stepping.count + 1, replica.forwards
+        with digests.unseen():
+            if stepping.sample is not None:
+                _finish_sample(stepping, stepping.sample, optimizer)
+            stepping.sample = None
+            stepping.end()
+
+
+def _finish_sample(stepping: Stepping, sample: dict[str, Any], optimizer: Any) -> None:
+    replica, stepping.frames = stepping.replica, stacks.user_stack()
+    parameters = list(_stepped(replica, optimizer).values())
+    replica.write(
+        "step",
+        stepping.series,
+        stepping.count,
+        **sample,
+        frames=stepping.frames,
+        after=digests.of_each(parameters),
+        gradients=digests.of_each([parameter.grad for parameter in parameters]),
+        unreduced=[at for at, parameter in enumerate(parameters) if id(parameter) not in replica.reduced],
+        rates=_rates(optimizer),
+        wrapped=not replica.is_bypassed(stepping.forwards),
+        synced=replica.synced,
+        forwards=replica.forwards,
+    )

@@ -40,6 +40,9 @@ class ProcessState:
     def _reset(self) -> None:
         self.threads: dict[int, ThreadState] = {}
         self.operations = 0
+        self.new_calls = self.new_elements = 0  # collectives that were unlike any before, and their sizes
+        self.steps = self.forwards = self.batches = 0  # of optimizers; of replicas, in training; from DataLoaders
+        self.callbacks: dict[int, Sequence[Ticket]] = {}  # of Futures, each with what it waits for
         self.issuing = threading.RLock()  # numbering an operation and recording it are one step
         self.stream_lanes: set[int] = set()  # on real NCCL, where a wait holds up a CUDA stream and not the thread
 

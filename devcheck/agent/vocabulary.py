@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import inspect
+import sys
 import zlib
+from collections.abc import Iterable
 from types import FrameType
 from typing import Any, NamedTuple
 
-from . import naming, stacks
+from . import branches, metrics, stacks
 from .patching import LIGHTNING_PACKAGES, after_import, before
 from .stacks import Frame, module_of
 
@@ -26,22 +28,25 @@ PURPOSES = {
     ("transformers.trainer", "save_model"): "save",
 }
 _PLUMBING = ("torch.", "contextlib", "functools", "typing_extensions", "lightning_utilities", "_devcheck", "runpy")
+_CALLING_FORWARD = (("torch.nn.modules.module", "_call_impl"), ("torch.autograd.function", "apply"))
 _BETWEEN_STEPS = "_maybe_log_save_evaluate"  # of the Transformers Trainer
 _WRAPPERS = ("wrapper", "wrapped", "wrapped_fn", "wrapped_func", "inner", "decorate_context", "decorator", "_fn")
 
-_log_sites: dict[str, tuple[Frame, ...]] = {}
+_log_sites: dict[str, tuple[list[Frame], list[branches.Branch]]] = {}
 
 
 class Subject(NamedTuple):
     """What a collective carries."""
 
     metric: str = ""  # the class
-    name: str = ""
+    identity: metrics.Identity = metrics.Identity()
     state: str = ""
     key: str = ""
 
     def fields(self) -> dict[str, Any]:
-        return {**self._asdict(), "logged_at": _log_sites.get(self.key, ())}
+        frames, taken = _log_sites.get(self.key, ((), ()))
+        logged = {"key": self.key, "logged_at": frames, "logged_branches": taken}
+        return {"metric": self.metric, "state": self.state, **self.identity._asdict(), **logged}
 
 
 NOTHING = Subject()
@@ -57,14 +62,15 @@ class Path:
         foreign = [frame for frame in frames if stacks.owner(frame) != stacks.OWN]
         self.in_reducer = _is_reducer(foreign, on_engine_thread=bool(backward))
         foreign += [frame for frame in backward if stacks.owner(frame) != stacks.OWN]
-        users = stacks.user_frames((frame, None) for frame in foreign)
-        edge = next((at for at, frame in enumerate(foreign) if users and stacks.describe(frame) == users[0]), 0)
-        below = foreign[:edge]
+        users = _users(foreign)
+        below = foreign[: foreign.index(users[0])] if users else []
         self.spot = {
-            "frames": users,
+            "frames": [stacks.describe(frame) for frame in users],
+            "branches": branches.taken(users),
             "entry": _entry(below),
             "within": _within(below),
             "purpose": "ddp-backward" if self.in_reducer else _purpose(below),
+            "in_forward": any((module_of(frame), frame.f_code.co_name) in _CALLING_FORWARD for frame in foreign),
             "route": zlib.crc32(repr([(module_of(frame), frame.f_lineno) for frame in below]).encode()),
         }
 
@@ -72,14 +78,19 @@ class Path:
         if not self._roles:
             return NOTHING
         frames = list(stacks.walk(innermost))
-        found = {role: frames[depth].f_locals for depth, role in self._roles if depth < len(frames)}
+        found = {role: stacks.variables(frames[depth]) for depth, role in self._roles if depth < len(frames)}
         key = found["logged"]["self"].meta.name if "logged" in found else ""
         if "metric" not in found:
             return Subject(key=key)
         metric = found["metric"]["self"]
-        states = (frames[depth].f_locals.get("k") for depth, role in self._roles if role == "state")
+        states = (stacks.variables(frames[depth]).get("k") for depth, role in self._roles if role == "state")
         state = next((state for state in states if isinstance(state, str) and state in metric._reductions), "")
-        return Subject(type(metric).__name__, key or naming.name_of(metric, frames), state, key)
+        identity = metrics.Identity(key) if key else metrics.identify(metric, frames)
+        return Subject(type(metric).__name__, identity, state, key)
+
+
+def _users(frames: Iterable[FrameType]) -> list[FrameType]:
+    return [frame for frame, _ in stacks.users_among((frame, None) for frame in frames)]
 
 
 def _role(frame: FrameType) -> str | None:
@@ -89,7 +100,7 @@ def _role(frame: FrameType) -> str | None:
     if module.endswith(("core.apply_func", "torchmetrics.utilities.data")) and "k" in code.co_varnames:
         return "state"
     logs = module.endswith("logger_connector.result") and code.co_name in ("update", "compute")
-    return "logged" if logs and hasattr(frame.f_locals.get("self"), "meta") else None
+    return "logged" if logs and hasattr(stacks.variables(frame).get("self"), "meta") else None
 
 
 def _is_reducer(frames: list[FrameType], on_engine_thread: bool) -> bool:
@@ -141,11 +152,12 @@ def _within(below: list[FrameType]) -> str:
     return ""
 
 
-def logged_at(key: str) -> tuple[Frame, ...]:
-    return _log_sites.get(key, ())
+def logged_at(key: str) -> list[Frame]:
+    return _log_sites.get(key, ([], []))[0]
 
 
 def install() -> None:
+    metrics.install()
     for package in LIGHTNING_PACKAGES:
         after_import(f"{package}.trainer.connectors.logger_connector.result", _watch_logging)
 
@@ -158,4 +170,5 @@ def _watch_logging(module: Any) -> None:
 
 
 def _remember_log_site(_: Any, metadata: Any, *__: Any, **___: Any) -> None:
-    _log_sites[metadata.name] = tuple(stacks.user_stack())
+    users = _users(stacks.walk(sys._getframe(1)))
+    _log_sites[metadata.name] = [stacks.describe(frame) for frame in users], branches.taken(users)

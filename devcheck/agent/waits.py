@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import sys
 import weakref
 from collections.abc import Callable, Sequence
@@ -13,7 +14,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from . import streams, threads
+from . import batches, streams, threads
 from .journal import contained
 from .patching import hide_from_compiler, hide_own_frames, wrap
 from .threads import ThreadState, Ticket, blocking, blocks_host, process
@@ -46,6 +47,8 @@ class _Handles:
 
 
 handles = _Handles()
+_callback_numbers = itertools.count()
+_add_done_callback = torch._C.Future.add_done_callback
 _results: dict[int, Ticket] = {}  # of functional collectives, by the address of their storage
 
 
@@ -54,14 +57,15 @@ def install() -> None:
     for handle in (dist.Work, torch._C.Future):
         handle.wait = _waiting(handle.wait)
     wrap(dist.Work, "get_future", _derive)
-    wrap(torch._C.Future, "then", _derive)
+    wrap(torch._C.Future, "then", _add_callback)
+    wrap(torch._C.Future, "add_done_callback", _add_callback)
     # These wait, in C++, for everything that they issue.
     wrap(dist, "_broadcast_coalesced", _issue_and_wait)
     wrap(dist, "_verify_params_across_processes", _issue_and_wait)
     wrap(dist.Reducer, "_rebuild_buckets", _issue_and_wait)
     wrap(dist.Reducer, "_delay_all_reduce", _issue_and_wait)
     wrap(torch.autograd, "_engine_run_backward", _backward)
-    hide_from_compiler(dist.Work.wait, _derive, _issue_and_wait)
+    hide_from_compiler(dist.Work.wait, _derive, _add_callback, _issue_and_wait)
 
 
 def acting_thread() -> ThreadState:
@@ -156,10 +160,24 @@ def _derive(original: Callable[..., Any], handle: Any, /, *args: Any, **kwargs: 
     return future
 
 
+def _add_callback(original: Callable[..., Any], future: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """It will run on a thread of the backend's, and may issue collectives. Those of DDP's hooks are DDP's own work."""
+    tickets = handles.get(future)
+    if not tickets or graph_task() != -1:
+        return _derive(original, future, *args, **kwargs)
+    number = next(_callback_numbers)
+    process.callbacks[number] = tickets
+    try:
+        return _derive(original, future, *args, **kwargs)
+    finally:
+        _add_done_callback(future, lambda _: process.callbacks.pop(number, None))
+
+
 def _backward(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     state = threads.current()
     if state.backward is not None or graph_task() != -1:  # re-entered by activation checkpointing
         return original(*args, **kwargs)
+    batches.notice_backward(args[0] if args else None)
     state.backward, state.reducing = sys._getframe(), []
     try:
         return original(*args, **kwargs)

@@ -15,6 +15,7 @@ def bisect(
     timeout: watch.Timeout = None,
     grace: watch.Grace = 30,
     stall_after: watch.StallAfter = 60,
+    stop_after: watch.StopAfter = None,
     strict: watch.Strict = False,
     ignore: watch.Ignore = None,
     json_file: options.JsonFile = None,
@@ -38,7 +39,7 @@ def bisect(
         raise DevcheckError(f"{span} is not a range of releases, such as 1.0.0..1.9.0") from None
     command = command or []
     watched.require(command)
-    limits = Limits(timeout, grace, stall_after, watch.known_codes(ignore), virtual_gpus)
+    limits = Limits(timeout, grace, stall_after, watch.known_codes(ignore), virtual_gpus, stop_after)
     options.require_writable(json_file)
     terminal = Terminal()
     overlays = Overlays(python_of(command), terminal.say)

@@ -59,7 +59,10 @@ def publish(json_file: Path | None, run: "Run") -> None:
 
     run = redacted(run)
     if json_file:
-        json_file.write_text(json_report.render(run), "utf-8")
+        try:
+            json_file.write_text(json_report.render(run), "utf-8")
+        except OSError as error:
+            raise DevcheckError(f"cannot write --json {json_file}: {error.strerror}") from None
     if under_actions:
         folder = os.path.relpath(os.getcwd(), os.environ.get("GITHUB_WORKSPACE", "."))
         sys.stderr.write(github.annotations(run, folder))

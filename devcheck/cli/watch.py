@@ -14,6 +14,7 @@ VirtualGpus = Annotated[int | None, typer.Option(metavar="N", min=1, max=64, hel
 Timeout = Annotated[float | None, options.seconds("End the job after this long.")]
 Grace = Annotated[float, options.seconds("How long a job that is told to end may take to save.")]
 StallAfter = Annotated[float, options.seconds("Note a wait that lasts this long.")]
+StopAfter = Annotated[float | None, options.seconds("End a standstill that lasts this long, even if it has a way out.")]
 Strict = Annotated[bool, typer.Option("--strict", help="Exit with 1 on a warning too.")]
 Ignore = Annotated[list[str] | None, typer.Option(metavar="CODE", help="Do not report this finding, or stop for it.")]
 
@@ -24,6 +25,7 @@ def watch(
     timeout: Timeout = None,
     grace: Grace = 30,
     stall_after: StallAfter = 60,
+    stop_after: StopAfter = None,
     strict: Strict = False,
     ignore: Ignore = None,
     json_file: options.JsonFile = None,
@@ -39,7 +41,7 @@ def watch(
 
     command = command or []
     watched.require(command)
-    limits = Limits(timeout, grace, stall_after, known_codes(ignore), virtual_gpus)
+    limits = Limits(timeout, grace, stall_after, known_codes(ignore), virtual_gpus, stop_after)
     options.require_writable(json_file)
     run_folder, run, terminal = folder.create(out), folder.new_run("watch", command), Terminal()
     folder.save(run_folder, run)
@@ -47,10 +49,12 @@ def watch(
         outcome = run.outcome = watched.watch(run, command, run_folder, limits, signals, terminal)
     run.finished = True
     try:
-        folder.save(run_folder, run)
+        folder.save(run_folder, run, may_have_vanished=True)
+        saved = folder.shown(run_folder)
     except DevcheckError as error:
         outcome.gaps.append(str(error))
-    terminal.conclude(outcome, folder.shown(run_folder))
+        saved = ""
+    terminal.conclude(outcome, saved)
     options.publish(json_file, run)
     raise typer.Exit(exit_status(outcome, strict))
 
@@ -67,9 +71,9 @@ def known_codes(codes: list[str] | None) -> frozenset[str]:
 def exit_status(outcome: "Outcome", strict: bool) -> int:
     if outcome.stopped in ("SIGINT", "SIGTERM"):
         return 130 if outcome.stopped == "SIGINT" else 143
+    failing = ("error", "warning") if strict else ("error",)
+    if any(finding.severity in failing for finding in outcome.findings):
+        return 1
     if outcome.beyond_emulation:
         return 2
-    failing = ("error", "warning") if strict else ("error",)
-    if outcome.stopped or any(finding.severity in failing for finding in outcome.findings):
-        return 1
-    return outcome.status or (2 if outcome.gaps else 0)
+    return 1 if outcome.stopped else outcome.status or (2 if outcome.gaps else 0)

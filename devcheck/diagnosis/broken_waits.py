@@ -49,5 +49,4 @@ def _unanswered(world: World, process: Process, rank: int) -> list[Operation]:
     waited += process.operations_of(ticket for launch in launches if launch.observed for ticket in launch.tickets)
     lines = [line for line, _ in process.lanes.values() if line.group.world is world and line.kind == "collective"]
     firsts = [Operation(line, rank, line.checked) for line in lines if line.broken_at is None]
-    synchronous = [each for each in firsts if each.call and each.call.signature.sync]
-    return [each for each in waited if each.line.group.world is world] + synchronous
+    return [each for each in waited if each.line.group.world is world] + [each for each in firsts if each.call]

@@ -8,7 +8,7 @@ from .emulation import lacks_gpu
 from .findings import Finding, finding
 from .records import Failure, Stack
 from .source import Sources
-from .transport import blames_peer, is_transport_error
+from .transport import is_from_backend, is_transport_error
 from .world import Process
 
 _RELAYED = ("ProcessRaisedException", "ProcessExitedException", "ChildFailedError", "SignalException")
@@ -53,7 +53,7 @@ def death_of(process: Process) -> Death | None:
         failure = process.crash.failure
         # The first exception is the cause, when cleaning up after it raised another.
         earlier = process.unwound
-        if earlier and f"{earlier.type}: {earlier.message}" in failure.causes and blames_peer(failure.message):
+        if earlier and f"{earlier.type}: {earlier.message}" in failure.causes and is_from_backend(*failure.chain[0]):
             failure = earlier
         return None if failure.type in _RELAYED else Death(process, process.crash.time, failure)
     if process.exit:

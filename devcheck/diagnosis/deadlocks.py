@@ -1,9 +1,10 @@
 """`deadlock`: a cycle of waits."""
 
 from . import wording
-from .divergence import MOST_SIDES, Side, guard_of, in_opposite_arms, skipped_finding
+from .divergence import MOST_SIDES, skipped_finding
 from .findings import Finding, finding
 from .proof import Block
+from .sides import Side, in_opposite_arms, own_tests
 from .source import Sources
 
 
@@ -30,9 +31,9 @@ def find_cycle(blocks: dict[int, Block]) -> list[Block]:
 
 def cycle_finding(cycle: list[Block], blocks: dict[int, Block], sources: Sources) -> Finding:
     sides = [
-        Side([block.operation.rank], call, block.operation.line) for block in cycle if (call := block.operation.call)
+        Side([block.operation.rank], call, *block.operation[::2]) for block in cycle if (call := block.operation.call)
     ]
-    if skipped := _skipped(sides, sources):
+    if skipped := _skipped(sides):
         return skipped_finding(skipped, [side for side in sides if side is not skipped], [], sources)
     order = [side.ranks[0] for side in sides]
     links = [f"rank {rank} for rank {awaited}" for rank, awaited in zip(order, [*order[1:], order[0]], strict=True)]
@@ -60,9 +61,9 @@ def cycle_finding(cycle: list[Block], blocks: dict[int, Block], sources: Sources
     return finding("deadlock", summary, help, sites, notes, blamed=order if behind else [])
 
 
-def _skipped(sides: list[Side], sources: Sources) -> Side | None:
+def _skipped(sides: list[Side]) -> Side | None:
     """The side whose collective the other has passed by: that is a missing collective, whatever the groups."""
-    if len(sides) != 2 or in_opposite_arms(sides[0], sides[1], sources):
+    if len(sides) != 2 or in_opposite_arms(sides[0], sides[1]):
         return None
     for side, other in (sides, sides[::-1]):
         if side.line.kind == "creation" and other.line.kind != "creation":
@@ -71,7 +72,6 @@ def _skipped(sides: list[Side], sources: Sources) -> Side | None:
         if side.call.spot.purpose in wording.PURPOSES and other.call.spot.purpose not in (*wording.PURPOSES, "step"):
             return side
     for side, other in (sides, sides[::-1]):
-        guard = guard_of(side, other, sources)
-        if side.line.kind == "collective" and guard and guard.tests_rank and not guard_of(other, side, sources):
+        if side.line.kind == "collective" and own_tests(side, other.call.spot) and not own_tests(other, side.call.spot):
             return side
     return None

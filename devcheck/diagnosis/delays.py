@@ -66,8 +66,11 @@ def awaited(process: Process) -> Awaited | None:
 
 def timeout_of(operation: Operation, own: float | None = None) -> float:
     call, group = operation.call, operation.line.group
-    is_nccl = operation.line.on_stream or group.backend.startswith("nccl")
-    return own or (call and call.signature.timeout) or group.timeouts.get(operation.rank) or DEFAULT_TIMEOUTS_S[is_nccl]
+    return own or (call and call.signature.timeout) or group.timeouts.get(operation.rank) or default_timeout(operation)
+
+
+def default_timeout(operation: Operation) -> float:
+    return DEFAULT_TIMEOUTS_S[operation.line.on_stream or operation.line.group.backend.startswith("nccl")]
 
 
 def waits_in(world: World) -> dict[int, Awaited]:

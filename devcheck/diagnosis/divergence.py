@@ -1,38 +1,17 @@
 """`missing-collective` and `collective-mismatch`: from where the ranks visibly fail back to where they first parted."""
 
-from typing import NamedTuple
-
 from . import remedies, wording
 from .findings import Finding, Site, finding
 from .job import Job
 from .lines import WINDOW, Call, Line
-from .matching import Conflict, carried, same_place, subject
-from .records import Spot, Stack
+from .matching import Conflict, are_other_metrics, carried, same_place, subject
+from .records import Branch, Spot, Stack
 from .seats import holder
-from .source import Block, Sources
+from .sides import Side, in_opposite_arms, most_suspicious, own_branches, own_tests, sides_at
+from .source import Sources
 from .world import Process
 
 MOST_SIDES = 6
-
-
-class Side(NamedTuple):
-    ranks: list[int]
-    call: Call
-    line: Line
-
-    @property
-    def frames(self) -> Stack:
-        """A logged value is synced far from the `self.log` that asked for it."""
-        spot = self.call.spot
-        return spot.logged_at if spot.logged_at and wording.runs_whole_loop(spot) else spot.frames
-
-
-def sides_at(line: Line, position: int) -> list[Side]:
-    def place(call: Call) -> object:
-        spot = call.spot
-        return spot.frames[:3], spot.route, spot.key, spot.name, spot.state, call.signature.operation
-
-    return [Side(ranks, call, line) for ranks, call in wording.fold(line.row(position), place)]
 
 
 def first_divergence(line: Line, position: int) -> int:
@@ -71,70 +50,37 @@ def _passes(line: Line, rank: int, positions: range, spot: Spot) -> bool:
     return any(call and same_place(call.spot, spot) for call in calls)
 
 
-def guard_of(side: Side, other: Side, sources: Sources) -> Block | None:
-    """The `if` or loop that holds this side's call, and that the other side is not in."""
-    theirs = {(block.file, block.line) for block in sources.blocks(other.frames)}
-    own = [block for block in sources.blocks(side.frames) if block.kind != "try" and block[:2] not in theirs]
-    return next((block for block in own if block.tests_rank), own[0] if own else None)
-
-
-def in_opposite_arms(one: Side, other: Side, sources: Sources) -> bool:
-    arms = {block[:2]: block.arm for block in sources.blocks(one.frames) if block.kind == "if"}
-    return any(arms.get(block[:2], block.arm) != block.arm for block in sources.blocks(other.frames))
-
-
-def _suspicion(side: Side, other: Side, sources: Sources) -> tuple[bool, ...]:
-    """How much this side looks like the one that does something extra."""
-    guard, own, theirs = guard_of(side, other, sources), side.frames[:1], other.frames[:1]
-    return (
-        bool(guard and guard.tests_rank),
-        wording.runs_whole_loop(other.call.spot) and own != theirs and side.frames[-1:] == other.frames[-1:] != own,
-        bool(guard and guard.kind == "loop"),
-        bool(guard),
-        bool(side.call.spot.key or side.call.spot.metric or side.call.spot.purpose not in ("", "step")),
-        side.call.spot.purpose == "step",
-        own < theirs,
-    )
-
-
-def most_suspicious(sides: list[Side], sources: Sources) -> Side:
-    return max(sides, key=lambda side: _suspicion(side, next(each for each in sides if each is not side), sources))
-
-
 def divergence_finding(job: Job, line: Line, position: int, sources: Sources) -> Finding:
     """For a row that clashes, or that some members will never join."""
     start = first_divergence(line, position) if line.kind == "collective" else position
     sides, conflict = sides_at(line, start), line.conflict_at(start)
     notes = _history(line, start, position, sides)
     extra = _slipped(line, start, max(position, start + 1)) if line.kind == "collective" else None
-    if conflict and (line.kind == "channel" or _one_operation(sides, extra, sources)):
+    if conflict and (line.kind == "channel" or _one_operation(sides, extra)):
         return _mismatch(line, start, conflict, notes, sources)
     if start == position and not conflict:
         return _abandoned(job, sides, position, notes, sources)
-    extra = extra or most_suspicious(sides, sources)
+    extra = extra or most_suspicious(sides)
     return skipped_finding(extra, [side for side in sides if side != extra], notes, sources)
 
 
-def _one_operation(sides: list[Side], extra: Side | None, sources: Sources) -> bool:
+def _one_operation(sides: list[Side], extra: Side | None) -> bool:
     """Whether the ranks mean to do the same thing, and no rank has skipped it and gone on."""
     first = sides[0]
     for other in sides[1:]:
-        if in_opposite_arms(first, other, sources):
+        if in_opposite_arms(first, other):
             continue
         spots = first.call.spot, other.call.spot
+        own = own_branches(first, spots[1:]), own_branches(other, spots[:1])
         same_line = first.frames[:1] == other.frames[:1] and spots[0].entry == spots[1].entry
-        alike = all(spot.key for spot in spots) or all(spot.metric for spot in spots)
-        guards = (guard_of(first, other, sources), guard_of(other, first, sources))
         same_call = same_line and not wording.runs_whole_loop(spots[0]) and spots[0].purpose == spots[1].purpose
-        if same_call and not any(guards):
+        if same_call and not any(own):
             continue
-        if (
-            extra
-            or any(guard and guard.tests_rank for guard in guards)
-            or not (alike or spots[0].route == spots[1].route)
-        ):
-            return False
-        if not alike and any(guards):
+        if all(spot.key for spot in spots) or all(spot.metric for spot in spots):
+            is_skipped = bool(own_tests(first, spots[1])) != bool(own_tests(other, spots[0]))
+        else:
+            is_skipped = any(own) or spots[0].route != spots[1].route
+        if extra or is_skipped:
             return False
     return True
 
@@ -152,52 +98,70 @@ def _history(line: Line, start: int, position: int, sides: list[Side]) -> list[s
 
 def skipped_finding(extra: Side, others: list[Side], notes: list[str], sources: Sources) -> Finding:
     skipping = [rank for side in others for rank in side.ranks]
-    guard = guard_of(extra, others[0], sources)
     summary = f"{wording.do(extra.ranks, wording.doing(extra.call, extra.line.group))}, and "
     summary += wording.do(skipping, "never do")
-    sites = _guarded_sites(extra, guard, sources)
+    tests = own_tests(extra, *(side.call.spot for side in others))
+    sites = _guarded_sites(extra, tests, sources)
     sites += [
         sources.site(side.ranks, side.frames, f"went on to {wording.activity(side.call, side.line.group)}")
         for side in others[:MOST_SIDES]
     ]
     blamed = wording.minority({**dict.fromkeys(skipping, False), **dict.fromkeys(extra.ranks, True)})
-    return finding("missing-collective", summary, remedies.for_missing(extra.call, guard), sites, notes, blamed=blamed)
+    return _missing(summary, extra, skipping[0], tests, sites, notes, blamed)
 
 
-def _guarded_sites(side: Side, guard: Block | None, sources: Sources, label: str = "") -> list[Site]:
-    """The call, and the `if` that keeps other ranks from it, be that in the same function or in a caller."""
-    frames = side.frames
-    depth = next((at for at, frame in enumerate(frames) if guard in sources.blocks((frame,))), None)
-    if guard is None or depth is None or not (guard.kind == "if" and (depth == 0 or guard.tests_rank)):
-        return [sources.site(side.ranks, frames, label)]
-    guarded = sources.site(side.ranks, frames[depth:], "gets there from here" if depth else label, guard.line)
-    # A helper may test the rank rightly, and be called under a test that is wrong.
-    outer = [
-        sources.site(side.ranks, frames[at:], "gets there from here", block.line)
-        for at in range(depth + 1, len(frames))
-        for block in sources.blocks(frames[at : at + 1])
-        if block.tests_rank
+def _missing(
+    summary: str, side: Side, absent: int, tests: list[Branch], sites: list[Site], notes: list[str], blamed: list[int]
+) -> Finding:
+    is_known = side.is_known_to(absent)
+    help = remedies.for_missing(side.call, is_conditional=bool(tests), is_known=is_known)
+    is_training = side.call.spot.purpose in (*wording.PURPOSES, "step") and is_known
+    return finding(
+        "missing-collective", summary, help, sites, notes + _progress(side.line) * is_training, blamed=blamed
+    )
+
+
+def _progress(line: Line) -> list[str]:
+    """How far each rank has come in its training, where they differ."""
+    ranks = line.group.world.ranks
+    seen = {rank: ranks[rank].exit or ranks[rank].now for rank in line.members if rank in ranks}
+    counts = {rank: (each.forwards, each.steps) for rank, each in seen.items() if each}
+    for at, what in enumerate(("training forwards", "optimizer steps")):
+        if len({each[at] for each in counts.values()}) > 1:
+            return [f"{what} so far: {wording.by_rank({rank: f'{each[at]:,}' for rank, each in counts.items()})}"]
+    return []
+
+
+def _guarded_sites(side: Side, tests: list[Branch], sources: Sources) -> list[Site]:
+    """The call, and the tests that keep other ranks from it, in the same function or in its callers."""
+    outermost = {test.depth: test.line for test in tests}  # in each frame
+    callers = [
+        sources.site(side.ranks, side.frames[depth:], "gets there from here", line)
+        for depth, line in outermost.items()
+        if depth
     ]
-    return [sources.site(side.ranks, frames, label)] * bool(depth) + [guarded, *outer[:1]]
+    return [sources.site(side.ranks, side.frames, since=outermost.get(0)), *callers[-2:]]
 
 
 def _abandoned(job: Job, sides: list[Side], position: int, notes: list[str], sources: Sources) -> Finding:
     side, line = sides[-1], sides[-1].line
     absent = {rank: _whereabouts(holder(job, line.group.world, rank), line, rank) for rank in line.absent(position)}
     gone = {rank: where for rank, where in absent.items() if where} or dict.fromkeys(absent, ((), "did not come"))
-    ifs = [block for block in sources.blocks(side.frames) if block.kind == "if"]
-    guard = next((block for block in ifs if block.tests_rank), None)
-    guard = guard or next((block for block in ifs if block.arm == "after"), None)
+    first_gone, world = next(iter(gone), -1), line.group.world
+    # A test that the absent rank has passed for other calls, such as that for `__main__`, does not explain this one.
+    earlier = [*line.distinct_calls(first_gone), *world.whole.meeting.distinct_calls(first_gone)]
+    elsewhere = [call.spot for call in earlier if call.spot.frames[:1] != side.call.spot.frames[:1]]
+    tests = own_tests(side, *dict.fromkeys(elsewhere))
     waiting = [rank for each in sides for rank in each.ranks]
     verb = "never do"
     if line.kind == "channel":
         verb = "never receive it" if side.call.signature.operation == "send" else "never send"
     summary = f"{wording.do(waiting, wording.doing(side.call, line.group))}, and {wording.do(gone, verb)}"
-    sites = _guarded_sites(side, guard, sources)
+    sites = _guarded_sites(side, tests, sources)
     sites += [sources.site(each.ranks, each.frames) for each in sides[:-1][:MOST_SIDES]]
     sites += [sources.site(ranks, *where) for ranks, where in wording.fold(gone, lambda where: where)[:MOST_SIDES]]
     blamed = waiting if len(waiting) < len(gone) else list(gone)
-    return finding("missing-collective", summary, remedies.for_missing(side.call, guard), sites, notes, blamed=blamed)
+    return _missing(summary, side, first_gone, tests, sites, notes, blamed)
 
 
 def _whereabouts(process: Process | None, line: Line, rank: int) -> tuple[Stack, str] | None:
@@ -253,7 +217,10 @@ def _mismatch(line: Line, position: int, conflict: Conflict, notes: list[str], s
 def _longer_list_state(line: Line, position: int, conflict: Conflict) -> list[int]:
     """The ranks that are still syncing one state of a metric when the others have gone on to the next."""
     row, before = line.row(position), line.row(position - 1) if position else {}
-    if conflict.aspect != "subject" or len({subject(call.spot)[:3] for call in row.values()}) > 1:
+    first, *others = (call.spot for call in row.values())
+    if conflict.aspect != "subject" or any(
+        subject(first)[:2] != subject(other)[:2] or are_other_metrics(first, other) for other in others
+    ):
         return []
     return [rank for rank, call in row.items() if rank in before and subject(before[rank].spot) == subject(call.spot)]
 

@@ -17,10 +17,11 @@ _TOO_FEW_GPUS = re.compile(
 )
 # On virtual GPUs these mean that a call has reached code which needs the real thing.
 _BEYOND_EMULATION = re.compile(
-    _NO_CUDA + r"|must be a CUDA tensor|is_cuda\(\) to be true|CUDA_HOME|pin_memory=True requires|active drivers"
+    _NO_CUDA + r"|CUDA_HOME|pin_memory=True requires|active drivers"
     r"|does not (implement|support) \w*[cC]oalesc|NVML|No backend for the parent process group|AVG with Gloo"
     r"|No module named '(triton|flash_attn|apex|xformers|bitsandbytes|cupy|pycuda|transformer_engine|\w+_cuda)\b"
 )
+_NOT_CUDA = re.compile(r"must be a CUDA tensor|is_cuda\(\) to be true")
 
 
 def lacks_gpu(failure: Failure) -> bool:
@@ -28,22 +29,24 @@ def lacks_gpu(failure: Failure) -> bool:
     return bool(_TOO_FEW_GPUS.search(f"{failure.message}\n{last_lines}"))
 
 
+def limit_in(failure: Failure | None) -> str:
+    """What virtual GPUs could not run, if that is why this error was raised."""
+    for text, origin in failure.chain if failure else ():
+        if "VirtualGpuLimit: " in text and origin != "program":
+            return text.rpartition("virtual GPUs cannot run ")[2].partition("\n")[0][:200]
+        # To Python a virtual GPU's tensor is a CUDA tensor, so a check there fails only for one that is on the CPU.
+        if (origin != "program" and _BEYOND_EMULATION.search(text)) or (origin == "native" and _NOT_CUDA.search(text)):
+            return f"code that needs a real GPU ({text.partition(chr(10))[0][:200]})"
+    return ""
+
+
 def limit_met(job: Job) -> str:
-    """What ended a job that virtual GPUs cannot run, if anything did."""
+    """What ended a process that virtual GPUs cannot run, if anything did."""
     if job.virtual and any(fault.where == "_watch_torch" for fault in job.faults):
         return "virtual GPUs could not be set up on this release of torch: this is devcheck's limit"
     for process in job.processes if job.virtual else []:
         failure = process.crash.failure if process.crash else process.exit and process.exit.unwinding
-        if not failure:
-            continue
-        for text in (f"{failure.type}: {failure.message}", *failure.causes):
-            if "VirtualGpuLimit" in text or _BEYOND_EMULATION.search(text):
-                what = text.rpartition("virtual GPUs cannot run ")[2].partition("\n")[0][:200]
-                what = what if "VirtualGpuLimit" in text else f"code that needs a real GPU ({what})"
-                where = (
-                    f", at {failure.frames[0].file.rpartition('/')[2]}:{failure.frames[0].line}"
-                    if failure.frames
-                    else ""
-                )
-                return f"virtual GPUs cannot run {what}{where}: this is devcheck's limit, not a fault of the script"
+        if failure and (what := limit_in(failure)):
+            where = "".join(f", at {frame.file.rpartition('/')[2]}:{frame.line}" for frame in failure.frames[:1])
+            return f"virtual GPUs cannot run {what}{where}: this is devcheck's limit, not a fault of the script"
     return ""

@@ -4,10 +4,11 @@ import re
 from typing import NamedTuple
 
 from . import wording
-from .divergence import Side, in_opposite_arms, most_suspicious, skipped_finding
+from .divergence import skipped_finding
 from .findings import Finding, finding
 from .lines import Call
 from .records import Signature, Spot, Stack
+from .sides import Side, most_suspicious
 from .source import Sources
 from .stalls import MOST_STACKS
 from .world import World
@@ -26,6 +27,7 @@ class Sighting(NamedTuple):
     frames: Stack  # all of them, innermost first
     still: bool
     peer: int | None = None  # of its send or receive
+    names_group: bool = False  # its collective was given one
 
     @property
     def users(self) -> Stack:
@@ -69,7 +71,8 @@ def evidence_finding(sightings: dict[int, Sighting], sources: Sources, whole_job
     operations = {side.call.signature.operation for side in sides}
     # Backward may be a long computation, and one collective on every rank may be a slow one.
     all_wait = whole_job and len(sides) == len(folded) and any(not side.call.spot.purpose for side in sides)
-    all_wait = all_wait and not any(_may_be_whole_group(side, sources) for side in sides)
+    # Several ranks in a collective on a named group may be all of its members, and it may only be slow.
+    all_wait = all_wait and not any(len(ranks) > 1 and each.names_group for ranks, each in folded)
     if all_wait and operations & {"send", "recv"} and operations != {"send", "recv"}:
         return [_stacks("deadlock", "every rank waits, and no send meets its receive", folded, sources)]
     if (
@@ -78,20 +81,15 @@ def evidence_finding(sightings: dict[int, Sighting], sources: Sources, whole_job
         and not operations & {"send", "recv"}
         or (all_wait and len(sides) > 1 and _apart(sides))
     ):
-        if in_opposite_arms(sides[0], sides[1], sources) or sides[0].frames == sides[1].frames:
+        if sides[0].frames == sides[1].frames:
             return [_stacks("collective-mismatch", "the ranks wait in different collectives", folded, sources)]
-        extra = most_suspicious(sides, sources)
+        extra = most_suspicious(sides)
         return [skipped_finding(extra, [side for side in sides if side is not extra], [NO_PROOF], sources)]
     summary = ", ".join(f"{wording.do(side.ranks, 'wait')} in {wording.activity(side.call)}" for side in sides[-2:])
     summary = summary or "no rank moves"
     others = set(sightings).difference(*(side.ranks for side in sides))
     summary += f", and {wording.do(others, 'are')} in no collective" if others and sides else ""
     return [_stacks("stall", summary, folded, sources)]
-
-
-def _may_be_whole_group(side: Side, sources: Sources) -> bool:
-    """Several ranks on a line that names a group may be all of its members, in a collective that is only slow."""
-    return len(side.ranks) > 1 and any(re.search(r"group|pg\b", sources.line(frame)) for frame in side.frames[:1])
 
 
 def _apart(sides: list[Side]) -> bool:

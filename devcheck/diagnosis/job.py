@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from . import records as r
@@ -13,6 +13,7 @@ from .world import Process, World
 
 ANY_SOURCE = -1
 MOST_INTERNED = 50_000
+MOST_PASSES = 8
 
 
 class Job:
@@ -30,11 +31,13 @@ class Job:
         self.files: set[str] = set()  # the user's, as far as the records name them
         self._by_pid: dict[tuple[str, int], Process] = {}
         self._statuses: dict[tuple[str, int], r.EndedRecord] = {}  # of processes whose records are not read yet
+        self._deadlines: dict[tuple[str, int], float] = {}  # likewise
         self._interned: dict[Call, Call] = {}
         self._grown: set[World] = set()
 
     def add(self, header: r.ProcessRecord, node: str = "") -> Process:
         process = Process(header, node, end=self._statuses.pop((node, header.pid), None))
+        process.deadline_s = self._deadlines.pop((node, header.pid), None)
         self.processes.append(process)
         self.spans_nodes |= bool(node)
         self.memo.clear()
@@ -49,12 +52,20 @@ class Job:
     def collectives(self) -> int:
         return sum(line.length for world in self.worlds for line in world.lines.values() if line.kind != "creation")
 
+    def ancestors(self, process: Process) -> Iterator[Process]:
+        """Nearest first, as far as they have records."""
+        while (
+            parent := self.find(process.node, process.header.parent)
+        ) and parent.header.started < process.header.started:
+            yield (process := parent)
+
     def find(self, node: str, pid: int | None) -> Process | None:
         return self._by_pid.get((node, pid or 0))
 
     def ended(self, node: str, record: r.EndedRecord) -> None:
         self.memo.clear()
         process = self.find(node, record.pid)
+        self._deadlines.pop((node, record.pid), None)
         if process is None:
             self._statuses[node, record.pid] = record
             if len(self._statuses) > MOST_INTERNED:
@@ -82,6 +93,13 @@ class Job:
         if process.world:
             self._grown.add(process.world)
 
+    def resume(self, process: Process, operations: int, restated: Iterable[r.AnyRecord]) -> None:
+        """Go on after records that were deleted before they were read."""
+        for record in restated:
+            is_known = isinstance(record, r.WorldRecord) and record.time == process.joined_at
+            self.read(process, [record] * (not is_known))
+        process.operations, process.has_unread = operations, True
+
     def observe(self, process: Process, state: r.State) -> None:
         if process.state is None or process.state.operations != state.operations:
             process.quiet_since = state.time - state.still_s
@@ -108,6 +126,22 @@ class Job:
         match record:
             case r.CallRecord():
                 self._define(process, record)
+            case r.LaneRecord() if process.rank is not None:
+                line = self._line(process, record.group, record.on_stream, record)
+                process.lanes[record.id] = (line, process.rank)
+                line.skip_to(process.rank, record.count)
+            case r.PassRecord():
+                for line, rank in process.lanes.values():
+                    line.passes[rank] = [*line.passes.get(rank, ())[-MOST_PASSES:], line.count(rank)]
+            case r.DeadlineRecord():
+                if (child := self.find(process.node, record.pid)) and not child.is_over:
+                    child.deadline_s = record.seconds
+                else:
+                    self._deadlines[process.node, record.pid] = record.seconds
+            case r.RelayedRecord():
+                process.relayed_at = record.time
+            case r.ReplicaRecord() if group := process.groups.get(record.group):
+                group.world.models[group, record.model] = record.sharded
             case r.VersionsRecord():
                 process.runs_torch = True
                 self.versions.update(python=process.header.python, **record.packages)
@@ -198,25 +232,31 @@ class Job:
             self._grown.add(process.world)
         world.ranks[record.rank], world.sizes[record.rank] = process, record.size
         process.world, process.rank, process.left = world, record.rank, None
-        process.failed, process.raised_at = [], None
+        process.failed, process.raised_at, process.joined_at = [], None, record.time
+        world.began[process.node] = min(record.time, world.began.get(process.node, record.time))
         self.memo.clear()
 
+    def _line(self, process: Process, group_id: int, on_stream: bool, call: r.Signature | r.LaneRecord) -> Line:
+        group, rank = process.groups[group_id], process.rank or 0
+        if call.operation == "creation":
+            return group.world.line(group, "creation", group.members, tag=call.tag)
+        if call.operation not in ("send", "recv"):
+            return group.world.line(group, "collective", group.members, on_stream)
+        peer = ANY_SOURCE if call.peer is None else call.peer
+        ends = (rank, peer) if call.operation == "send" else (peer, rank)
+        if peer in (ANY_SOURCE, rank):
+            group.open_receivers.add((ends[1], call.tag))
+        return group.world.line(group, "channel", ends, on_stream, call.tag)
+
     def _define(self, process: Process, record: r.CallRecord) -> None:
-        group, signature, rank = process.groups[record.group], record.signature, process.rank or 0
-        if signature.operation in ("send", "recv"):
-            peer = ANY_SOURCE if signature.peer is None else signature.peer
-            ends = (rank, peer) if signature.operation == "send" else (peer, rank)
-            line = group.world.line(group, "channel", ends, record.on_stream, signature.tag)
-            if peer in (ANY_SOURCE, rank):
-                group.open_receivers.add((ends[1], signature.tag))
-        else:
-            line = group.world.line(group, "collective", group.members, record.on_stream)
-        in_forward = signature.operation == "send" and any(each.function == "forward" for each in record.spot.frames)
-        group.trades = group.trades or in_forward or signature.operation == "all_to_all"
+        signature, rank = record.signature, process.rank or 0
+        spot = process.calls[record.spot][1].spot if isinstance(record.spot, int) else record.spot
+        line = self._line(process, record.group, record.on_stream, signature)
+        line.group.trades |= (signature.operation == "send" and spot.in_forward) or signature.operation == "all_to_all"
         line.uneven = line.uneven or bool(signature.gives or signature.takes)
-        process.unwound = record.spot.unwinding or process.unwound
+        process.unwound = spot.unwinding or process.unwound
         process.lanes[record.lane] = (line, rank)
-        process.calls[record.id] = (line.calls.setdefault(rank, []), self._intern(Call(signature, record.spot)))
+        process.calls[record.id] = (line.calls.setdefault(rank, []), self._intern(Call(signature, spot)))
 
     def _intern(self, call: Call) -> Call:
         """Equal calls become one object, so that comparing ranks is comparing pointers."""

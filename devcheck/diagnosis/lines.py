@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -60,7 +60,9 @@ class Line:
     on_stream: bool = False
     tag: int = 0  # of a creation, its step
     calls: dict[int, list[Call]] = field(default_factory=dict)
-    dropped: int = 0  # rows before `calls`
+    starts: dict[int, int] = field(default_factory=dict)  # for each rank, the rows before its `calls`
+    unread: int = 0  # rows that were deleted before they could be compared
+    passes: dict[int, list[int]] = field(default_factory=dict)  # the rows that follow a DataLoader's first batch
     checked: int = 0
     uneven: bool = False  # some call lists sizes by peer, so equal calls may still conflict
     broken_at: int | None = None  # a wait raised here, and later rows need not pair up
@@ -75,7 +77,7 @@ class Line:
         return self.kind == "creation" and not self.tag
 
     def count(self, rank: int) -> int:
-        return self.dropped + len(self.calls[rank]) if rank in self.calls else 0
+        return self.starts.get(rank, 0) + len(self.calls[rank]) if rank in self.calls else 0
 
     @property
     def length(self) -> int:
@@ -85,15 +87,25 @@ class Line:
         return self.group.world.remember(("row", self, position), lambda: self._row(position))
 
     def _row(self, position: int) -> Row:
-        at = position - self.dropped
-        if at < 0:
-            return self._kept.get(position, {})
-        return {rank: calls[at] for rank, calls in sorted(self.calls.items()) if at < len(calls)}
+        if not self.starts:
+            return {rank: calls[position] for rank, calls in sorted(self.calls.items()) if position < len(calls)}
+        return {rank: call for rank in sorted(self.calls) if (call := self.call(rank, position))}
 
     def call(self, rank: int, position: int) -> Call | None:
-        if position < self.dropped:
+        at, calls = position - self.starts.get(rank, 0), self.calls.get(rank, ())
+        if at < 0:
             return self._kept.get(position, {}).get(rank)
-        return self.calls[rank][position - self.dropped] if position < self.count(rank) else None
+        return calls[at] if at < len(calls) else None
+
+    def distinct_calls(self, rank: int) -> Iterable[Call]:
+        """Of those that are kept."""
+        return {id(call): call for call in self.calls.get(rank, ())}.values()
+
+    def skip_to(self, rank: int, count: int) -> None:
+        calls = self.calls.setdefault(rank, [])
+        if count > self.count(rank):
+            calls.clear()
+            self.starts[rank] = count
 
     def absent(self, position: int) -> tuple[int, ...]:
         absent = (rank for rank in self.members if self.count(rank) <= position)
@@ -109,8 +121,8 @@ class Line:
         return self.group.world.remember(key, lambda: conflict(self.row(position), self.members, backend))
 
     def remove(self, rank: int, position: int) -> None:
-        if self.dropped <= position < self.count(rank):
-            del self.calls[rank][position - self.dropped]
+        if (start := self.starts.get(rank, 0)) <= position < self.count(rank):
+            del self.calls[rank][position - start]
             self._check_again(position)
 
     def break_at(self, position: int) -> None:
@@ -119,7 +131,7 @@ class Line:
             self._check_again(position + 1)
 
     def _check_again(self, position: int) -> None:
-        self.checked = min(self.checked, position)
+        self.checked = min(self.checked, max([position, *self.starts.values()]))
         self.clashes = [clash for clash in self.clashes if clash.position < position]
         self.drifts = [drift for drift in self.drifts if drift < position]
         self.in_step_at = min(self.in_step_at, position - 1)
@@ -130,7 +142,12 @@ class Line:
         end = min((self.count(rank) for rank in observed), default=0)
         if end <= self.checked:
             return
-        fresh = [self.calls[rank][self.checked - self.dropped : end - self.dropped] for rank in observed]
+        starts = [self.starts.get(rank, 0) for rank in observed]
+        if (first := min(end, max(starts))) > self.checked:
+            self.unread, self.checked = self.unread + first - self.checked, first
+        if end <= self.checked:
+            return
+        fresh = [self.calls[rank][self.checked - at : end - at] for rank, at in zip(observed, starts, strict=True)]
         distinct = [fresh[0], *(calls for calls in fresh if calls != fresh[0])]
         if len(distinct) == 1 and not self.uneven:
             self.in_step_at = end - 1
@@ -143,7 +160,7 @@ class Line:
                 if verdicts[key]:
                     self.in_step_at = position
         self.checked = end
-        if self.checked - self.dropped > 2 * KEPT_ROWS and len(observed) == len(self.calls):
+        if self.checked - min(starts) > 2 * KEPT_ROWS and len(observed) == len(self.calls):
             self._forget_before(self.checked - KEPT_ROWS)
 
     def _inspect(self, position: int, calls: tuple[Call, ...]) -> bool:
@@ -167,9 +184,11 @@ class Line:
         return not found and all(same_place(calls[0].spot, call.spot, depth=1) for call in calls)
 
     def _forget_before(self, position: int) -> None:
+        first = min(self.starts.get(rank, 0) for rank in self.calls)
         for remarkable in (*self.drifts, *(clash.position for clash in self.clashes)):
-            for kept in range(max(self.dropped, remarkable - WINDOW), min(position, remarkable + WINDOW)):
+            for kept in range(max(first, remarkable - WINDOW), min(position, remarkable + WINDOW)):
                 self._kept[kept] = self._row(kept)
-        for calls in self.calls.values():
-            del calls[: position - self.dropped]
-        self.dropped = position
+        for rank, calls in self.calls.items():
+            if (start := self.starts.get(rank, 0)) < position:
+                del calls[: position - start]
+                self.starts[rank] = position

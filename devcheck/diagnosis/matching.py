@@ -22,8 +22,14 @@ def same_place(one: Spot, other: Spot, depth: int = 3) -> bool:
     return (one.frames[:depth], one.route, subject(one)) == (other.frames[:depth], other.route, subject(other))
 
 
-def subject(spot: Spot) -> tuple[str, str, str, str]:
-    return spot.key, spot.metric, spot.name, spot.state
+def subject(spot: Spot) -> tuple[str, str, str]:
+    return spot.key, spot.metric, spot.state
+
+
+def are_other_metrics(one: Spot, other: Spot) -> bool:
+    """Whether one rank's metric is known to the other rank, as a different one than it syncs itself."""
+    mine, theirs = set(one.labels), set(other.labels)
+    return mine.isdisjoint(theirs) and not (mine.isdisjoint(other.other_labels) and theirs.isdisjoint(one.other_labels))
 
 
 def conflict(row: Mapping[int, Call], members: tuple[int, ...], backend: str) -> Conflict | None:
@@ -69,10 +75,11 @@ def _barrier_passes_for_all_reduce(signatures: Mapping[int, Signature], backend:
 def _subject_conflict(row: Mapping[int, Call]) -> dict[int, str]:
     spots = {rank: call.spot for rank, call in row.items()}
     # A part that one rank does not know, or a collective that it makes by hand, contradicts nothing.
-    for part in range(4):
-        if len({subject(spot)[part] for spot in spots.values()} - {""}) > 1:
-            return {rank: carried(spot, with_state=part == 3) for rank, spot in spots.items()}
-    return {}
+    keys, classes, states = (len(set(part) - {""}) > 1 for part in zip(*map(subject, spots.values()), strict=True))
+    labelled = list({spot.labels: spot for spot in spots.values() if spot.labels}.values())
+    if keys or classes or any(are_other_metrics(labelled[0], other) for other in labelled[1:]):
+        return {rank: carried(spot) for rank, spot in spots.items()}
+    return {rank: carried(spot, with_state=True) for rank, spot in spots.items()} if states else {}
 
 
 def carried(spot: Spot, with_state: bool = False) -> str:

@@ -33,7 +33,7 @@ def placement_finding(deaths: list[Death], sources: Sources) -> Finding | None:
     failure, process = lowest.failure, lowest.process
     if failure is None:
         return None
-    text = "\n".join([failure.message, *failure.causes[:1]])
+    text = "\n".join(text for text, origin in failure.chain[:2] if origin != "program")
     ranks = [death.process.seat or 0 for death in deaths]
     if duplicate := _DUPLICATE.search(text):
         return _duplicate_device(process, failure, duplicate, sources)

@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 
 class Frame(NamedTuple):
@@ -13,6 +13,19 @@ class Frame(NamedTuple):
 
 Stack = tuple[Frame, ...]  # innermost first
 Ticket = tuple[int, int]  # one issued operation: its lane, and its position there
+
+
+class Branch(NamedTuple):
+    """A test or a loop that a rank has gone through to make a call."""
+
+    depth: int  # of its frame in the stack
+    line: int
+    offset: int  # in the function's bytecode
+    is_loop: bool
+    jumped: bool  # which way it went
+
+
+Origin = Literal["program", "package", "torch", "native"]
 
 
 class Misplaced(Struct, frozen=True):
@@ -36,9 +49,16 @@ class Failure(Struct, frozen=True):
     traceback: str
     causes: tuple[str, ...] = ()
     misplaced: Misplaced | None = None
+    origins: tuple[Origin, ...] = ()  # who raised it, and who raised each cause
+
+    @property
+    def chain(self) -> list[tuple[str, Origin]]:
+        """The text and origin of this error and of its causes, newest first."""
+        texts = [f"{self.type}: {self.message}", *self.causes]
+        return [(text, self.origins[at] if at < len(self.origins) else "native") for at, text in enumerate(texts)]
 
 
-class Spot(Struct, frozen=True):
+class Spot(Struct, frozen=True, cache_hash=True):
     """Where a call comes from, and what it is for."""
 
     frames: Stack = ()  # the user's
@@ -52,6 +72,11 @@ class Spot(Struct, frozen=True):
     key: str = ""
     logged_at: Stack = ()
     unwinding: Failure | None = None
+    branches: tuple[Branch, ...] = ()  # in `frames`, innermost first
+    logged_branches: tuple[Branch, ...] = ()  # in `logged_at`
+    labels: tuple[int, ...] = ()  # of the metric; see agent/metrics.py
+    other_labels: tuple[int, ...] = ()
+    in_forward: bool = False  # of a module or an autograd function
 
 
 class Signature(Struct, frozen=True):
@@ -70,6 +95,7 @@ class Signature(Struct, frozen=True):
     count: int = 0  # elements to and from each peer,
     gives: tuple[int, ...] = ()  # unless they are listed by peer
     takes: tuple[int, ...] = ()
+    aborts: bool = False  # its group's timeout ends the process, and raises nothing
 
 
 class Record(Struct, tag_field="record"):
@@ -138,8 +164,35 @@ class CallRecord(Record, tag="call"):
     group: int
     lane: int
     signature: Signature
-    spot: Spot
+    spot: Spot | int  # or the number of a call with the same one
     on_stream: bool = False  # real NCCL
+
+
+class LaneRecord(Record, tag="lane"):
+    """How many operations a lane had when a segment began."""
+
+    id: int
+    group: int
+    count: int
+    operation: str = ""  # send, recv or creation; empty for collectives
+    peer: int | None = None
+    tag: int = 0
+    on_stream: bool = False
+
+
+class NextRecord(Record, tag="next"):
+    """The records go on in the next segment."""
+
+
+class ResumeRecord(Record, tag="resume"):
+    """What a reader needs if it has missed the segment before this one."""
+
+    operations: int
+    records: Raw  # a list of other records
+
+
+class PassRecord(Record, tag="pass"):
+    """A DataLoader has given the first batch of a pass over its data."""
 
 
 class RefusedRecord(Record, tag="refused"):
@@ -174,6 +227,21 @@ class ExitRecord(Record, tag="exit"):
     status: int | None = None
     frames: Stack = ()
     unwinding: Failure | None = None
+    steps: int = 0  # as in `State`
+    forwards: int = 0
+
+
+class DeadlineRecord(Record, tag="deadline"):
+    """The process waits for a child with a timeout."""
+
+    pid: int
+    seconds: float
+
+
+class RelayedRecord(Record, tag="relayed"):
+    """A child's failure has been raised in this process."""
+
+    time: float
 
 
 class EndedRecord(Record, tag="ended"):
@@ -197,6 +265,14 @@ class GpuRecord(Record, tag="gpu"):
     frames: Stack = ()
 
 
+class ReplicaRecord(Record, tag="replica"):
+    """A model is trained data-parallel."""
+
+    group: int
+    model: int
+    sharded: bool = False
+
+
 class Sample(Record):
     """The `count`th of a series, to compare with the same one of the group's other ranks."""
 
@@ -208,7 +284,9 @@ class Sample(Record):
 
 class BatchRecord(Sample, tag="batch"):
     digest: int  # of the model's inputs,
-    loaded: int | None = None  # and of what a DataLoader gave last
+    loaded: int | None = None  # of what a DataLoader gave last,
+    output: int | None = None  # of the model's output,
+    loss: int | None = None  # and of what `backward()` began at
 
 
 class WeightsRecord(Sample, tag="weights"):
@@ -228,6 +306,15 @@ class StepRecord(WeightsRecord, tag="step"):
     forwards: int = 0  # through DDP, so far
 
 
+class EndRecord(WeightsRecord, tag="end"):
+    """After an optimizer's last step. The program may have changed the parameters since, but not the glimpses."""
+
+    steps: int
+    glimpsed: list[tuple[str, int]]  # a parameter, and the step after which a few of its elements were copied
+    glimpses: list[int]  # a digest for each
+    exchanged: bool  # collectives since the last step were large enough to have averaged the parameters
+
+
 class DecisionRecord(Sample, tag="decision"):
     drives: str
     key: str
@@ -236,7 +323,7 @@ class DecisionRecord(Sample, tag="decision"):
 
 
 class ExemptRecord(Record, tag="exempt"):
-    """The replicas of this model are meant to differ."""
+    """Only in folders saved by 0.1.0, which stopped sampling a model that it took to differ on purpose."""
 
     group: int
     model: int
@@ -265,6 +352,14 @@ AnyRecord = (
     | GroupRecord
     | CreationRecord
     | CallRecord
+    | LaneRecord
+    | NextRecord
+    | ResumeRecord
+    | PassRecord
+    | DeadlineRecord
+    | RelayedRecord
+    | ReplicaRecord
+    | EndRecord
     | RefusedRecord
     | FailedRecord
     | LeaveRecord
@@ -325,7 +420,10 @@ class State(Struct):
     launches: list[Launch] = []  # oldest first
     host: Host | None = None
     joining: int | None = None
-    helpers: list[str] = []  # the user's threads that are not waiting
+    helpers: list[str] = []  # threads and servers that may still act
+    idle_s: float = 0  # for so long it has done next to nothing
+    steps: int = 0  # of optimizers, so far
+    forwards: int = 0  # of data-parallel models in training, so far
     alarm: bool = False
     busy: bool = False
     frames: Stack = ()

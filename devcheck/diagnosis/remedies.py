@@ -2,15 +2,17 @@
 
 from . import wording
 from .lines import Call
-from .source import Block
 
 _UNEVEN_STEPS = (
     "every rank must run the same number of steps: give each the same number of batches, decide to skip or stop with "
     "an `all_reduce` first, or train inside `torch.distributed.algorithms.Join`"
 )
+_SKIPPED_STEP = (
+    "skip a step or stop on every rank or on none: share the decision with an `all_reduce` first, or call `backward()` "
+    "on the loss multiplied by zero"
+)
+_IN_ANY_FORWARD = ("ddp-buffers", "sync-batchnorm")  # that of an evaluation too
 _MISSING = {
-    "ddp-backward": _UNEVEN_STEPS,
-    "ddp-forward": _UNEVEN_STEPS,
     "step": "give every rank the same number of batches, and decide to stop on all ranks, not on one",
     "ddp-buffers": "run the wrapped model on every rank, or call `model.module(...)` where only some ranks evaluate",
     "ddp-init": "wrap the model in DistributedDataParallel on every rank, at the same point",
@@ -28,12 +30,12 @@ _MISMATCH = {
 }
 
 
-def for_missing(call: Call, guard: Block | None) -> str:
+def for_missing(call: Call, is_conditional: bool, is_known: bool) -> str:
+    """`is_conditional`: a test keeps the other ranks from the call. `is_known`: they have made it at other times."""
     spot, operation = call.spot, call.signature.operation
-    rank_only = bool(guard and guard.tests_rank)
     if spot.key:
         return f"log `{spot.key}` on every rank, or log it with `rank_zero_only=True` and without `sync_dist=True`"
-    if spot.metric and (rank_only or not spot.entry.endswith("compute")):
+    if spot.metric and (not is_known or not spot.entry.endswith("compute")):
         calls = wording.called(spot) if not wording.runs_whole_loop(spot) else "the metric"
         option = "`sync_on_compute=False`" if spot.entry.endswith("compute") else "`dist_sync_on_step=False`"
         return f"call {calls} on every rank and guard only the printing, or build the metric with {option}"
@@ -44,10 +46,9 @@ def for_missing(call: Call, guard: Block | None) -> str:
         )
     if spot.purpose == "save":
         return f"call {wording.called(spot)} on every rank: it syncs them, and only rank 0 writes the file"
-    if spot.purpose == "ddp-backward" and guard and guard.kind == "if" and guard.arm != "after":
-        return "call `backward()` on every rank in every step: to skip a batch, multiply its loss by zero"
-    if spot.purpose in ("ddp-backward", "ddp-forward") and guard and guard.arm == "after":
-        return "skip a step or stop on every rank or on none: share the decision with an `all_reduce` first"
+    is_step = spot.purpose in ("ddp-backward", "ddp-forward") or (spot.purpose in _IN_ANY_FORWARD and is_known)
+    if is_step:
+        return _SKIPPED_STEP if is_conditional else _UNEVEN_STEPS
     if spot.purpose in _MISSING:
         return _MISSING[spot.purpose]
     if operation in ("send", "recv"):
@@ -65,7 +66,7 @@ def for_missing(call: Call, guard: Block | None) -> str:
     if wording.runs_whole_loop(spot):
         return "keep the ranks on the same path: the same number of batches, and the same decision to stop, save or log"
     calls = wording.called(spot) or f"`{operation}()`"
-    if rank_only:
+    if is_conditional and not is_known:
         return f"call {calls} on every rank, and guard only what uses its result"
     return f"make every rank reach {calls} the same number of times; share any decision that differs by rank first"
 

@@ -41,7 +41,7 @@ class _Peers:
 
     def were_launched_with(self, process: Process) -> bool:
         peer = self._by_node.get(process.node) or next(iter(self._by_node.values()))
-        same_job = (process.attempt, _program(process)) == (peer.attempt, _program(peer))
+        same_job = (process.attempt, program_of(process)) == (peer.attempt, program_of(peer))
         if process.is_launcher or not same_job:
             return False
         if process.node != peer.node:  # only its launcher can say that it belongs here
@@ -62,7 +62,7 @@ class _Peers:
         return end is None or end.time >= self._started[process.node]
 
 
-def _program(process: Process) -> str:
+def program_of(process: Process) -> str:
     """The script or module, however its path is written."""
     words = [word for word in process.header.program if not word.startswith("-")]
     return "" if process.is_child or not words else words[0].rpartition("/")[2]

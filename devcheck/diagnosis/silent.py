@@ -5,12 +5,11 @@ from collections.abc import Mapping
 from . import wording
 from .findings import Finding, finding
 from .records import DecisionRecord, StepRecord, WeightsRecord
-from .samples import Batches, Decisions, Series, Steps, Weights, differing
+from .samples import Batches, Decisions, Parting, Series, Steps, Weights, differing
 from .source import Sources
 from .world import World
 
 CONVINCING_BATCHES = 3
-MOST_VALUES = 4
 
 _IN_PLACE = (
     "it is changed in place outside the optimizer, differently on each rank",
@@ -32,9 +31,13 @@ def silent_findings(world: World, sources: Sources, final: bool) -> list[Finding
     schedule_split = any("schedule" in next(iter(split.values())).drives for split in splits)
     for (group, name), series in world.series.items():
         exempt = (group, int(name.split()[0])) in world.exempt
-        if isinstance(series, Steps) and series.onset and series.lasts and not series.healed and not exempt:
-            if not (schedule_split and _rates(series.onset)):
+        if isinstance(series, Steps) and series.onset and series.lasts and not exempt:
+            may_be_averaged = series.are_averaged or any(each.has_unread for each in world.ranks.values())
+            is_deliberate = may_be_averaged and differing(series.onset, "gradients")
+            if not is_deliberate and not (schedule_split and _rates(series.onset)):
                 findings.append(_replica_divergence(series, series.onset, sources))
+        elif isinstance(series, Steps) and series.late and not series.are_averaged and not schedule_split:
+            findings.append(_late_divergence(series, series.late, sources))
         elif isinstance(series, Weights) and len(series.apart) > 1 and not exempt:
             model = f"{name.split()[0]} optimizer"
             steps = [each for key, each in world.series.items() if key[0] is group and key[1].startswith(model)]
@@ -43,17 +46,11 @@ def silent_findings(world: World, sources: Sources, final: bool) -> list[Finding
     return findings + _duplicate_data(world, sources, final)
 
 
-def _by_rank(values: dict[int, str]) -> str:
-    folded = sorted(wording.fold(values, str))
-    listed = [f"{value} on {wording.ranks(ranks)}" for ranks, value in folded[:MOST_VALUES]]
-    return ", ".join(listed) + (", …" if len(folded) > MOST_VALUES else "")
-
-
 def _unsynced_metric(splits: list[dict[int, DecisionRecord]], sources: Sources) -> Finding:
     row = splits[0]
     first = next(iter(row.values()))
     drives = " and ".join(dict.fromkeys(next(iter(split.values())).drives for split in splits))
-    values = _by_rank({rank: f"{float(sample.value):.6g}" for rank, sample in row.items()})
+    values = wording.by_rank({rank: f"{float(sample.value):.6g}" for rank, sample in row.items()})
     what = f"`{first.key}`" if first.key else "the value passed to `ReduceLROnPlateau.step()`"
     help = "log it with `sync_dist=True`" if first.key else "average it over the ranks first, with `all_reduce`"
     site = sources.site(list(row), first.logged_at or first.frames)
@@ -65,7 +62,7 @@ def _unsynced_metric(splits: list[dict[int, DecisionRecord]], sources: Sources) 
 
 def _rates(row: dict[int, StepRecord]) -> str:
     rates = {rank: "/".join(f"{rate:.6g}" for rate in sample.rates) for rank, sample in row.items()}
-    return _by_rank(rates) if len(set(rates.values())) > 1 else ""
+    return wording.by_rank(rates) if len(set(rates.values())) > 1 else ""
 
 
 def _replica_divergence(series: Steps, row: dict[int, StepRecord], sources: Sources) -> Finding:
@@ -81,6 +78,14 @@ def _replica_divergence(series: Steps, row: dict[int, StepRecord], sources: Sour
     blamed = _odd_ones(row, names[0], "before" if already else "after")
     summary = f"the replicas of `{names[0]}` drift apart {when}: {cause}"
     return finding("replica-divergence", summary, help, [sources.site(list(row), first.frames)], notes, blamed=blamed)
+
+
+def _late_divergence(series: Steps, parting: Parting, sources: Sources) -> Finding:
+    summary = f"the replicas of `{parting.name}` differ after optimizer step {parting.step + 1}"
+    notes = [f"steps are sampled: the replicas still agreed after step {(series.last_equal or 0) + 1}"]
+    help = "look at what differs by rank between those steps: a learning rate, a gradient, or a change in place"
+    site = sources.site(list(parting.digests), parting.frames)
+    return finding("replica-divergence", summary, help, [site], notes, blamed=wording.minority(parting.digests))
 
 
 def _unstepped(series: Weights, steps: list[Series], sources: Sources) -> Finding:

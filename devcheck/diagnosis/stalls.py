@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from . import wording
 from .delays import NOTABLE_S, activity, late_ranks, place_of, waits_in
-from .findings import Finding, finding
+from .findings import Finding, Site, finding
 from .job import Job
 from .needs import need
 from .seats import holder
@@ -17,7 +17,7 @@ MOST_STACKS = 8
 def stall_finding(job: Job, after_s: float, sources: Sources) -> Finding | None:
     waits = [wait for world in job.worlds for wait in waits_in(world).values() if wait.waited_s >= after_s]
     if not waits:
-        return None
+        return _idle_finding(job, after_s, sources)
     first = max(waits, key=lambda wait: wait.waited_s)
     operation, world = first.operation, first.operation.line.group.world
     same = [wait.operation.rank for wait in waits if wait.operation[::2] == operation[::2]]
@@ -29,14 +29,37 @@ def stall_finding(job: Job, after_s: float, sources: Sources) -> Finding | None:
     return _with_stacks(summary, help, list(world.ranks.values()), late_ranks(job, first), sources)
 
 
+def _idle_finding(job: Job, after_s: float, sources: Sources) -> Finding | None:
+    """Every process stands still, and none in a collective."""
+    idle_s = (max(each.silent_s, each.now.idle_s if each.now else 0) for each in _alive(job))
+    if min(idle_s, default=-1) < max(after_s, NOTABLE_S) or any(map(waits_in, job.worlds)):
+        return None
+    shown = _shown(job)
+    summary = f"{wording.do((each.seat or 0 for each in shown), 'have')} stood still for over {after_s:g} s"
+    help = "the job runs on; look at what it waits for here, such as a file, a queue, a store or a DataLoader's worker"
+    return _with_stacks(f"{summary}, outside any collective", help, shown, [], sources)
+
+
+def _alive(job: Job) -> list[Process]:
+    return [each for each in job.processes if each.runs_torch and not each.is_over and not each.is_launcher]
+
+
+def _shown(job: Job) -> list[Process]:
+    alive = _alive(job)
+    return [each for each in alive if each.seat is not None] or alive
+
+
+def stacks(job: Job, sources: Sources) -> list[Site]:
+    """Where the ranks are now."""
+    return _with_stacks("", "", _shown(job), [], sources).sites
+
+
 def deadline_finding(job: Job, timeout_s: float, sources: Sources) -> Finding:
-    alive = [each for each in job.processes if each.runs_torch and not each.is_over and not each.is_launcher]
     summary = f"the job was still running after {timeout_s:g} s, and nothing proves that it was stuck"
     help = _about_unstarted(job) or "raise the timeout, or look at what the ranks that are not waiting do"
-    shown = [each for each in alive if each.seat is not None] or alive
     waits = [wait for world in job.worlds for wait in waits_in(world).values() if wait.waited_s >= NOTABLE_S]
     late = late_ranks(job, max(waits, key=lambda wait: wait.waited_s)) if waits else []
-    return replace(_with_stacks(summary, help, shown, late, sources), severity="error")
+    return replace(_with_stacks(summary, help, _shown(job), late, sources), severity="error")
 
 
 def _about_unstarted(job: Job) -> str:

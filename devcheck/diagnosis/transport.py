@@ -2,7 +2,7 @@
 
 import re
 
-from .records import Failure
+from .records import Failure, Origin
 
 _TRANSPORT = re.compile(
     r"gloo/transport|Connection (closed|reset) by|Timed out (waiting|after)|DistNetworkError|DistStoreError"
@@ -18,4 +18,9 @@ def blames_peer(message: str) -> bool:
 
 def is_transport_error(failure: Failure) -> bool:
     """By the oldest exception of the chain: cleaning up after a real error often meets a closed connection."""
-    return blames_peer(failure.causes[-1] if failure.causes else f"{failure.type}: {failure.message}")
+    return is_from_backend(*failure.chain[-1])
+
+
+def is_from_backend(text: str, origin: Origin) -> bool:
+    """The program's own connections break with the same words as those of the backend."""
+    return origin in ("torch", "native") and text.startswith(("RuntimeError", "Dist")) and blames_peer(text)

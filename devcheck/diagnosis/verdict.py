@@ -8,7 +8,7 @@ from .contexts import stray_contexts
 from .crashes import Death, crash_finding, death_of
 from .deadlocks import cycle_finding, find_cycle
 from .divergence import divergence_finding, first_divergence
-from .emulation import limit_met
+from .emulation import limit_in
 from .fallout import follows_from, hidden_errors
 from .findings import Finding
 from .job import Job, loosely_matched
@@ -17,6 +17,7 @@ from .membership import membership_finding
 from .needs import has_gone
 from .placement import placement_finding
 from .proof import Block
+from .retries import is_caught, is_restarted, is_tried_again
 from .seats import holder
 from .silent import silent_findings
 from .source import Sources
@@ -27,13 +28,14 @@ from .world import Process, World
 MOST_CONCLUSIONS = 10
 
 
-@dataclass
+@dataclass(eq=False)
 class Conclusion:
     finding: Finding
     world: World | None = None
     row: tuple[Line, int] | None = None  # the first divergence
     held: dict[int, Block] = field(default_factory=dict)  # the waits that never ended, by rank
     rests_on_waits: bool = False  # it holds only for as long as the world's standstill does
+    death: Death | None = None  # the first that it is about, if it is about how ranks failed
 
 
 @dataclass
@@ -41,22 +43,30 @@ class Verdict:
     conclusions: list[Conclusion] = field(default_factory=list)
     standstills: dict[World, Standstill] = field(default_factory=dict)
     suspects: set[Process] = field(default_factory=set)  # stuck, if their hosts are waiting for their GPUs
+    survived: list[Finding] = field(default_factory=list)  # failures that the command has gone on from
 
 
 def diagnose(job: Job, sources: Sources, status: int | None = None) -> Verdict:
     """`status` is the command's, once it has ended."""
     job.check()
-    verdict = Verdict([], *standstills(job, sources))
-    if limit_met(job):  # whatever follows is its fallout
+    verdict = Verdict([], *standstills(job))
+    if any(fault.where == "_watch_torch" for fault in job.faults) and job.virtual:  # whatever follows is its fallout
         return verdict
     claimed: set[Process] = set()
     for world in job.worlds:
         seated = [process for rank in range(world.size) if (process := holder(job, world, rank))]
         claimed.update(seated)
-        if not _restarted(job, seated):
+        if not is_restarted(job, seated):
             verdict.conclusions += _of_world(job, world, seated, verdict.standstills.get(world), sources, status)
+    survived = [each for each in verdict.conclusions if _is_survived(job, each)]
+    verdict.conclusions = [each for each in verdict.conclusions if each not in survived]
     if status and not verdict.conclusions:
-        verdict.conclusions = _of_loners(job, claimed, sources)
+        verdict.conclusions = _of_loners(job, claimed, sources) or survived[-1:]
+    verdict.survived = [each.finding for each in survived if each not in verdict.conclusions]
+    if job.virtual:
+        verdict.conclusions = [
+            each for each in verdict.conclusions if not (each.death and limit_in(each.death.failure))
+        ]
     final = status is not None
     if all(each.finding.code != "duplicate-device" for each in verdict.conclusions):  # it is the same cause
         verdict.conclusions += [Conclusion(each) for each in stray_contexts(job, sources, final)]
@@ -68,18 +78,17 @@ def diagnose(job: Job, sources: Sources, status: int | None = None) -> Verdict:
     return verdict
 
 
-def _restarted(job: Job, processes: list[Process]) -> bool:
-    """Whether the launcher has begun another attempt, which the verdict is then about."""
-    if "attempts" not in job.memo:
-        by_attempt = sorted(job.processes, key=lambda each: each.attempt)
-        job.memo["attempts"] = {(each.node, each.header.parent): each.attempt for each in by_attempt}
-    return any(job.memo["attempts"][each.node, each.header.parent] > each.attempt for each in processes)
+def _is_survived(job: Job, conclusion: Conclusion) -> bool:
+    death, world = conclusion.death, conclusion.world
+    if death is None or world is None or death.hidden_by:
+        return False
+    return is_caught(job, death.process, death.time) or is_tried_again(job, world, death.process, death.time)
 
 
 def _of_loners(job: Job, claimed: set[Process], sources: Sources) -> list[Conclusion]:
     """A failed command's torch processes that never joined a group."""
     loners = [each for each in job.processes if each not in claimed and not each.is_launcher]
-    loners = [each for each in loners if (each.runs_torch or each.seat is not None) and not _restarted(job, [each])]
+    loners = [each for each in loners if (each.runs_torch or each.seat is not None) and not is_restarted(job, [each])]
     deaths = [death for process in loners if (death := death_of(process)) and not death.is_orderly]
     return _crashes(deaths, [], None, sources)[:1]
 
@@ -118,7 +127,7 @@ def _of_world(
     crashes = _crashes(causes, sorted(set(held) - {each.process.seat for each in causes}), world, sources)
     if hidden:
         return [
-            Conclusion(each.finding, world, suspects[0], held, rests_on_waits=not clashes and not deaths)
+            Conclusion(each.finding, world, suspects[0], held, not clashes and not deaths, each.death)
             for each in crashes
         ]
     conclusions = [_divergence(job, line, position, sources) for line, position in clashes]
@@ -131,10 +140,11 @@ def _of_world(
         conclusions.append(hang)
     elif expired and not explained and expired.delay.ended.isdisjoint(death.process for death in causes):
         row = expired.delay.wait.operation[::2]
-        conclusions.append(Conclusion(timeout_finding(world, expired.delay, sources), world, row))
+        timeout = timeout_finding(world, expired.delay, sources)
+        conclusions.append(Conclusion(timeout, world, row, death=next(iter(deaths), None)))
     if not crashes and not conclusions and (status is not None or all(each.is_over for each in seated)):
         if broken := transport_finding(world, deaths, sources):
-            return [Conclusion(broken, world)]
+            return [Conclusion(broken, world, death=deaths[0])]
         crashes = _crashes([death for death in deaths if not death.is_orderly][:1], [], world, sources)
     for conclusion in conclusions + crashes:
         conclusion.held = held
@@ -176,7 +186,7 @@ def _crashes(deaths: list[Death], waiters: list[int], world: World | None, sourc
         if death.failure or not by_cause or (cause in by_cause and death.frames and death.status != -9):
             by_cause.setdefault(cause, []).append(death)
     return [
-        Conclusion(placement_finding(same, sources) or crash_finding(same, waiters, sources), world)
+        Conclusion(placement_finding(same, sources) or crash_finding(same, waiters, sources), world, death=same[0])
         for same in by_cause.values()
     ]
 

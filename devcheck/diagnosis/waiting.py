@@ -2,14 +2,12 @@
 
 from dataclasses import dataclass, field
 
+from .delays import DEFAULT_TIMEOUTS_S, default_timeout
 from .job import Job
 from .proof import Block, Proof
+from .records import Wait
 from .seats import holder
-from .source import Sources
-from .world import Process, World
-
-SHORT_TIMEOUT_S = 600  # NCCL's default: anything below it is the user's choice
-CLOSING_S = 5  # for gloo to notice that a peer has exited
+from .world import Operation, Process, World
 
 
 @dataclass
@@ -17,13 +15,14 @@ class Standstill:
     blocks: dict[Process, list[Block]] = field(default_factory=dict)  # a block for each waiting thread
     joins: set[Process] = field(default_factory=set)  # these wait for a stuck child to exit
     undoable: str = ""  # how the program may still get out
+    may_end_soon: str = ""  # how it may within a few seconds, and not after
 
     @property
     def processes(self) -> set[Process]:
         return {*self.blocks, *self.joins}
 
 
-def standstills(job: Job, sources: Sources) -> tuple[dict[World, Standstill], set[Process]]:
+def standstills(job: Job) -> tuple[dict[World, Standstill], set[Process]]:
     """Also the suspects: ranks that are stuck if their hosts, which stand still, are waiting for their GPUs."""
     stuck = Proof(job, suspecting=True).blocks()
     suspects = {each for each in stuck if each.now and each.now.is_suspect}
@@ -35,35 +34,61 @@ def standstills(job: Job, sources: Sources) -> tuple[dict[World, Standstill], se
             found.setdefault(blocks[0].operation.line.group.world, Standstill()).blocks[process] = blocks
     for world, standstill in found.items():
         standstill.joins = {each for each, blocks in stuck.items() if not blocks and each.world is world}
-        ways_out = (_way_out(job, process, blocks, sources) for process, blocks in standstill.blocks.items())
+        ways_out = (_way_out(job, each, stuck[each]) for each in [*standstill.blocks, *standstill.joins])
         standstill.undoable = next(filter(None, ways_out), "")
+        endings = (_early_ending(job, process, blocks) for process, blocks in standstill.blocks.items())
+        standstill.may_end_soon = next(filter(None, endings), "")
     return found, suspects
 
 
-def _any_is_over(job: Job, world: World, ranks: tuple[int, ...]) -> bool:
-    peers = (holder(job, world, rank) for rank in ranks)
-    return world.remember(("over", id(ranks)), lambda: (any(peer and peer.is_over for peer in peers), ranks))[0]
-
-
-def _way_out(job: Job, process: Process, blocks: list[Block], sources: Sources) -> str:
-    state = process.now
+def _way_out(job: Job, process: Process, blocks: list[Block]) -> str:
+    """Whether the program would catch an error cannot be seen beforehand, so any error that will be raised counts."""
+    state, who = process.now, f"rank {process.rank}"
     assert state is not None
-    who = f"rank {process.rank}"
     if process.may_restart:
         return "its launcher may restart it"
     if state.helpers:
-        return f"{who} has another thread, {state.helpers[0]}"
+        return f"{who} has {state.helpers[0]}"
     if state.alarm:
         return f"{who} has set an alarm"
-    for (operation, never), wait in zip(blocks, [*state.waits, None], strict=False):
-        call, line = operation.call, operation.line
-        if call is None or not sources.catches(wait.frames if wait else state.frames):
-            continue
-        timeouts = (wait and wait.timeout, call.signature.timeout, line.group.timeouts.get(operation.rank))
-        timeout = min((each for each in timeouts if each), default=SHORT_TIMEOUT_S)
-        if timeout < SHORT_TIMEOUT_S:
-            return f"{who} can catch its timeout of {timeout:g} s"
-        closes = line.kind != "creation" and not line.on_stream and state.still_s < CLOSING_S
-        if closes and _any_is_over(job, line.group.world, never):
-            return f"{who} can catch the error of the closed connection"
+    deadlines = (each.deadline_s for each in [process, *job.ancestors(process)])
+    if deadline := next((each for each in deadlines if each and each < DEFAULT_TIMEOUTS_S[True]), None):
+        return f"a parent of {who} waits for it with a timeout of {deadline:g} s"
+    for (operation, _), wait in zip(blocks, [*state.waits, None], strict=False):
+        if timeout := _raising_timeout(operation, wait):
+            return f"{who} has a timeout of {timeout:g} s, which it may catch"
     return ""
+
+
+def _early_ending(job: Job, process: Process, blocks: list[Block]) -> str:
+    for (operation, never), wait in zip(blocks, [*(process.now.waits if process.now else ()), None], strict=False):
+        has_ended, has_failed = _fates(job, operation.line.group.world, never)
+        if has_failed:
+            return "a rank has failed, and its parent may start the job again"
+        if has_ended and operation.line.kind != "creation" and _raises(operation, wait):
+            return f"rank {process.rank} may catch the error of the closed connection"
+    return ""
+
+
+def _raises(operation: Operation, wait: Wait | None) -> bool:
+    """NCCL raises only while it connects, or when it is told to."""
+    return bool(wait and wait.connecting) or not (operation.call and operation.call.signature.aborts)
+
+
+def _raising_timeout(operation: Operation, wait: Wait | None) -> float | None:
+    """One that the user has made shorter than the backend's."""
+    call, group = operation.call, operation.line.group
+    of_group = group.timeouts.get(operation.rank) if _raises(operation, wait) else None
+    timeouts = (wait.timeout if wait else None, call.signature.timeout if call else None, of_group)
+    return min((each for each in timeouts if each and each < default_timeout(operation)), default=None)
+
+
+def _fates(job: Job, world: World, ranks: tuple[int, ...]) -> tuple[bool, bool]:
+    """Whether one of these ranks has ended, and whether one has failed that has a parent to act on it."""
+
+    def look() -> tuple[bool, bool]:
+        peers = [peer for rank in ranks if (peer := holder(job, world, rank))]
+        parents = (next(job.ancestors(peer), None) for peer in peers if peer.crash or peer.status)
+        return any(peer.is_over for peer in peers), any(parent and parent.world is not world for parent in parents)
+
+    return world.remember(("fates", id(ranks)), lambda: (look(), ranks))[0]

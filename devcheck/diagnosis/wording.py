@@ -10,7 +10,7 @@ from .records import Spot
 
 T = TypeVar("T")
 
-MOST_RUNS = 6
+MOST_RUNS, MOST_VALUES = 6, 4
 
 PURPOSES = {
     "ddp-backward": "DDP's gradient all-reduce in backward",
@@ -55,20 +55,27 @@ def ordinal(number: int) -> str:
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"{number:,} {noun}{('es' if noun.endswith('ch') else 's') * (number != 1)}"
 
 
-def fold(by_rank: Mapping[int, T], key: Callable[[T], Hashable]) -> list[tuple[list[int], T]]:
+def fold(values: Mapping[int, T], key: Callable[[T], Hashable]) -> list[tuple[list[int], T]]:
     """Ranks that agree, together: the fewest first, as the odd one out is the one to look at."""
     folded: dict[Hashable, tuple[list[int], T]] = {}
-    for rank, value in sorted(by_rank.items()):
+    for rank, value in sorted(values.items()):
         folded.setdefault(key(value), ([], value))[0].append(rank)
     return sorted(folded.values(), key=lambda side: len(side[0]))
 
 
-def minority(by_rank: Mapping[int, Hashable]) -> list[int]:
+def by_rank(values: Mapping[int, str]) -> str:
+    """`5 on rank 0, 4 on ranks 1-3`."""
+    folded = sorted(fold(values, str))
+    listed = [f"{value} on {ranks(numbers)}" for numbers, value in folded[:MOST_VALUES]]
+    return ", ".join(listed) + (", …" if len(folded) > MOST_VALUES else "")
+
+
+def minority(values: Mapping[int, Hashable]) -> list[int]:
     """The ranks that differ from the largest side. In a tie there are none."""
-    *others, (largest, _) = fold(by_rank, lambda value: value)
+    *others, (largest, _) = fold(values, lambda value: value)
     is_tie = bool(others) and len(others[-1][0]) == len(largest)
     return [] if is_tie else [rank for ranks, _ in others for rank in ranks]
 

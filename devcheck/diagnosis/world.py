@@ -42,7 +42,11 @@ class Process:
     state: r.State | None = None
     last_call: Call | None = None
     quiet_since: float = 0  # it has issued nothing since then
-    is_silent: bool = False  # its agent no longer reports
+    silent_s: float = 0  # since its agent last reported, once that is unusually long
+    deadline_s: float | None = None  # for which its parent waits for it
+    relayed_at: float | None = None  # when a child's failure was last raised in it
+    has_unread: bool = False  # some of its records were deleted before they were read
+    joined_at: float | None = None  # its world
     crash: r.CrashRecord | None = None
     exit: r.ExitRecord | None = None
     end: r.EndedRecord | None = None
@@ -63,6 +67,10 @@ class Process:
     @property
     def pid(self) -> int:
         return self.header.pid
+
+    @property
+    def is_silent(self) -> bool:
+        return self.silent_s > 0
 
     @property
     def contexts(self) -> dict[str, r.GpuRecord]:
@@ -126,6 +134,7 @@ class World:
     host: str
     size: int
     memo: dict[object, Any] = field(default_factory=dict)  # its job empties this at each change
+    began: dict[str, float] = field(default_factory=dict)  # on each node, by its clock
     ranks: dict[int, Process] = field(default_factory=dict)
     sizes: dict[int, int] = field(default_factory=dict)  # as each rank has it
     joined: bool = False
@@ -134,6 +143,7 @@ class World:
     delays: dict[tuple[Line, int], Delay] = field(default_factory=dict)  # the latest long waits, by row
     lines: dict[tuple, Line] = field(default_factory=dict)
     series: dict[tuple[Group, str], Series] = field(default_factory=dict)
+    models: dict[tuple[Group, int], bool] = field(default_factory=dict)  # data-parallel ones: whether each is sharded
     exempt: set[tuple[Group, int]] = field(default_factory=set)
 
     def __post_init__(self) -> None:

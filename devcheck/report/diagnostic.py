@@ -18,13 +18,8 @@ def headline(finding: Finding) -> Text:
 def render(finding: Finding) -> Text:
     lines = [headline(finding)]
     width = max((len(_who(site)) for site in finding.sites), default=0)
-    for at, site in enumerate(finding.sites):
-        lines.append(Text.assemble("  ", (_who(site).ljust(width), "bold blue"), "   ", one_line(location(site))))
-        digits = len(str(site.line))
-        lines += [
-            Text.assemble((f"     {number:>{digits}} | ", "blue"), one_line(text)) for number, text in site.source
-        ]
-        lines += [Text(f"     called from {one_line(caller)}", "dim") for caller in _callers(finding, at)]
+    # A stall is told by its whole stacks; elsewhere the line says enough.
+    lines += [render_site(site, finding.code == "stall", width) for site in finding.sites]
     lines += [Text.assemble(("  note", "bold"), f": {one_line(note)}") for note in finding.notes]
     lines.append(Text.assemble(("  help", "bold green"), f": {one_line(finding.help)}"))
     return Text("\n").join(lines)
@@ -34,9 +29,12 @@ def _who(site: Site) -> str:
     return wording.ranks(site.ranks) if site.ranks else ""
 
 
-def _callers(finding: Finding, at: int) -> list[str]:
-    """A stall is told by its whole stacks; elsewhere the line says enough."""
-    return finding.sites[at].callers[:8] if finding.code == "stall" else []
+def render_site(site: Site, with_callers: bool, width: int = 0) -> Text:
+    lines = [Text.assemble("  ", (_who(site).ljust(width), "bold blue"), "   ", one_line(location(site)))]
+    digits = len(str(site.line))
+    lines += [Text.assemble((f"     {number:>{digits}} | ", "blue"), one_line(text)) for number, text in site.source]
+    lines += [Text(f"     called from {one_line(caller)}", "dim") for caller in site.callers[:8] * with_callers]
+    return Text("\n").join(lines)
 
 
 def location(site: Site) -> str:

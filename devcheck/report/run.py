@@ -4,7 +4,8 @@ from typing import Any, Literal
 
 from msgspec import Struct, field
 
-from ..diagnosis.findings import Finding
+from ..diagnosis.coverage import Checked
+from ..diagnosis.findings import Finding, Site
 from ..diagnosis.occupancy import Survey
 from ..diagnosis.timeline import Timeline, Waiting
 
@@ -36,13 +37,15 @@ class Outcome(Struct, kw_only=True):
 
     findings: list[Finding] = []
     status: int | None = None  # the command's own
-    stopped: Literal["", "proof", "timeout", "SIGINT", "SIGTERM"] = ""
+    stopped: Literal["", "proof", "stop-after", "timeout", "SIGINT", "SIGTERM"] = ""
     gaps: list[str] = []  # what devcheck could not check
     beyond_emulation: bool = False  # the first gap is a limit of the virtual GPUs
     notices: list[str] = []
     gpus: GpuTable = field(default_factory=GpuTable)
     ranks: int = 0
     collectives: int = 0
+    checked: Checked | None = None
+    stacks: list[Site] = []  # where the ranks were when the job was interrupted
     seconds: float = 0
     versions: dict[str, str] = {}
     tracebacks: list[RankText] = []

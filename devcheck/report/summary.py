@@ -5,13 +5,14 @@ import shlex
 from typing import Any
 
 from ..diagnosis import wording
-from . import gpu_table
-from .run import Outcome, Run, ScenarioResult
+from . import diagnostic, gpu_table
+from .run import Outcome, RankText, Run, ScenarioResult
 from .text import head
 
 MOST_RESULT_CHARACTERS = 2_000  # the JSON report has all of it
 ENDINGS = {
     "proof": "stopped the job, which could not go on",
+    "stop-after": "stopped the job, which had stood still for as long as `--stop-after` allows",
     "timeout": "stopped the job at its timeout",
     "SIGINT": "interrupted",
     "SIGTERM": "terminated",
@@ -40,6 +41,7 @@ def facts(run: Run) -> list[tuple[str, str]]:
         ("command", shlex.join(run.command)),
         ("started", run.started.partition(".")[0].replace("T", " ") + " UTC"),
         ("outcome", ending(run.outcome) if run.outcome and run.finished else ""),
+        ("coverage", coverage(run.outcome) if run.outcome and run.finished else ""),
         ("bisection", run.change),
         ("GPUs", " and ".join(kinds) or "none used"),
         ("versions", ", ".join(f"{name} {version}" for name, version in versions.items())),
@@ -64,12 +66,21 @@ def remarks(outcome: Outcome) -> list[str]:
 def ending(outcome: Outcome) -> str:
     severities = [finding.severity for finding in outcome.findings]
     counts = [wording.count(severities.count(each), each) for each in dict.fromkeys(severities)]
-    seen = f"{wording.count(outcome.ranks, 'rank')}, {wording.count(outcome.collectives, 'collective')}"
-    seen = seen if outcome.status is not None else wording.count(outcome.ranks, "rank")  # nothing was counted
     failed = f", but the command exited with {outcome.status}" if outcome.status and not outcome.stopped else ""
-    nothing = "not fully checked" if outcome.gaps else f"no findings ({seen}){failed}"
-    tally = (", ".join(counts) or nothing) + gpu_table.USED[outcome.gpus.kind]
-    return "; ".join(filter(None, [ENDINGS.get(outcome.stopped), tally]))
+    tally = ", ".join(counts) or ("not fully checked" if outcome.gaps else f"no findings{failed}")
+    return "; ".join(filter(None, [ENDINGS.get(outcome.stopped), tally + gpu_table.USED[outcome.gpus.kind]]))
+
+
+def coverage(outcome: Outcome) -> str:
+    """What was checked, and what was not."""
+    counts, checked = {"rank": outcome.ranks}, outcome.checked
+    if outcome.status is not None:  # a job that is attached to is only looked at
+        counts["collective"] = outcome.collectives
+    if checked:
+        counts |= {"step": checked.steps, "replica": checked.replicas, "batch": checked.batches}
+    omitted = [*["what is named above"] * bool(outcome.gaps), *(checked.omitted if checked else ())]
+    done = ", ".join(wording.count(number, noun) for noun, number in counts.items() if number or noun == "collective")
+    return f"checked {done or 'nothing'}" + f"; not checked: {'; '.join(omitted)}" * bool(omitted)
 
 
 def scenario_rows(results: list[ScenarioResult]) -> list[list[str]]:
@@ -106,8 +117,9 @@ def brief(outcome: Outcome | None) -> str:
 
 
 def texts(outcome: Outcome) -> list[tuple[str, str]]:
-    """The tracebacks and then the logs, each with a caption."""
-    kinds = (("Traceback", outcome.tracebacks), ("Output", outcome.logs))
+    """The tracebacks, the stacks at an interruption and the logs, each with a caption."""
+    stacks = [RankText(each.ranks, diagnostic.render_site(each, with_callers=True).plain) for each in outcome.stacks]
+    kinds = (("Traceback", outcome.tracebacks), ("Stack", stacks), ("Output", outcome.logs))
     return [
         (f"{kind} of {wording.ranks(each.ranks) if each.ranks else 'devcheck itself'}", each.text)
         for kind, entries in kinds

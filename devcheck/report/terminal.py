@@ -53,11 +53,12 @@ class Terminal:
             self.say(unknown)
         for gap in outcome.gaps:
             self.say(gap, "bold yellow")
-        if outcome.beyond_emulation or (outcome.gaps and not outcome.findings and not outcome.stopped):
-            return
+        if outcome.stacks:
+            self.say("where the ranks were, up to a second before the signal:")
+            self._print(Text("\n").join(diagnostic.render_site(each, with_callers=True) for each in outcome.stacks))
         if outcome.findings and not outcome.stopped and not attached:  # the job's own output may have buried it
             self._print(Text.assemble(("devcheck: ", "bold"), diagnostic.headline(outcome.findings[0])))
-        self.say(f"{summary.ending(outcome)}; saved in {saved}")
+        self.say(f"{summary.ending(outcome)}; {summary.coverage(outcome)}" + f"; saved in {saved}" * bool(saved))
 
     def scenario(self, result: ScenarioResult) -> None:
         self._print(Text.assemble((one_line(result.name), "bold"), f": {one_line(result.summary)}"))

@@ -147,7 +147,7 @@ def _sighting(taken: list[list[dict]]) -> Sighting:
     given = {each["name"]: str(each["repr"]) for frame in in_c10d for each in frame["locals"] or []}
     is_message = any(frame["name"] in ("send", "recv") for frame in in_c10d)
     peer = next((int(given[name]) for name in ("src", "dst") if is_message and given.get(name, "").isdecimal()), None)
-    return Sighting(stacks[-1], len(set(stacks)) == 1, peer)
+    return Sighting(stacks[-1], len(set(stacks)) == 1, peer, given.get("group", "None") != "None")
 
 
 def _versions(frames: Stack) -> dict[str, str]:

@@ -71,10 +71,13 @@ def installed_versions() -> dict[str, str]:
     return {"python": platform.python_version(), **package_versions(sys.path)}
 
 
-def save(folder: Path, run: Run) -> None:
+def save(folder: Path, run: Run, may_have_vanished: bool = False) -> None:
     """Whole or not at all, so that a run which is cut short keeps its last state."""
     draft = folder / f"{RUN_FILE}.next"
     try:
+        if may_have_vanished:  # only once the job is over: it may mean to make that folder itself
+            folder.parent.mkdir(0o700, exist_ok=True)
+            folder.mkdir(0o700, exist_ok=True)
         write_private(draft, msgspec.json.encode(redacted(run)))
         draft.replace(folder / RUN_FILE)
     except OSError as error:
@@ -87,7 +90,9 @@ def write_private(path: Path, content: bytes) -> None:
 
 
 def shown(folder: Path) -> str:
-    return str(folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder)
+    with contextlib.suppress(ValueError, FileNotFoundError):  # it is elsewhere, or the working folder has vanished
+        return str(folder.relative_to(Path.cwd()))
+    return str(folder)
 
 
 def locate(given: Path | None) -> Path:

@@ -1,5 +1,6 @@
 """Reads the processes' record files as they grow, and the user's source files that they name."""
 
+import collections
 import contextlib
 import io
 import os
@@ -16,7 +17,7 @@ from typing import BinaryIO
 import msgspec
 import psutil
 
-from ..agent import identity
+from ..agent import identity, segments
 from ..diagnosis import records as r
 from ..diagnosis import wording
 from ..diagnosis.job import Job
@@ -24,10 +25,13 @@ from ..diagnosis.source import Sources
 from ..diagnosis.world import Process
 
 CHUNK_BYTES = 1 << 20
+BLOCK_BYTES = 4096
 STATE_BYTES = 1 << 20  # asking for its size would make NFS write it out
+MOST_FINISHED_BYTES = 16 << 20  # of the records of processes that have ended
 MOST_SOURCE_BYTES = 4 << 20
 
 _decode_records = msgspec.json.Decoder(r.AnyRecord).decode_lines
+_decode_restated = msgspec.json.Decoder(list[r.AnyRecord]).decode
 _decode_state = msgspec.json.Decoder(r.State).decode
 _FAULT_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 
@@ -38,25 +42,43 @@ class Journal:
     node: str = ""
     handle: psutil.Process | None = None
     process: Process | None = None
-    offset: int = 0
+    segment: int = 0
+    offset: int = 0  # in that segment
+    has_skipped: bool = False  # to it
     finished: bool = False
     files: dict[str, BinaryIO] = field(default_factory=dict)  # open ones, by suffix
     blocked: tuple[float | None, r.BlockedOn] = (None, "")  # what its native stack showed, in which still spell
 
-    def read(self, file: BinaryIO, job: Job, end: int = sys.maxsize) -> None:
-        """Whole lines only: the writer may be in the middle of one."""
+    @property
+    def path(self) -> str:
+        return segments.path_of(self.stem, self.segment)
+
+    def skip_to(self, segment: int) -> None:
+        """The agent has deleted the segments before it."""
+        self.segment, self.offset, self.has_skipped = segment, 0, True
+
+    def read(self, file: BinaryIO, job: Job, end: int = sys.maxsize) -> bool:
+        """Whole lines only: the writer may be in the middle of one. True if they go on in the next segment."""
         file.seek(self.offset)
         while self.offset < end and (chunk := file.read(min(CHUNK_BYTES, end - self.offset))):
             chunk += b"" if chunk.endswith(b"\n") else file.readline()
             whole = chunk[: chunk.rfind(b"\n") + 1]
             self.offset += len(whole)
             records = _decode_records(whole)
-            if records and isinstance(records[0], r.ProcessRecord):
+            if self.process is None and records and isinstance(records[0], r.ProcessRecord):
                 self.process = job.add(records[0], self.node or _node_of(records[0]))
+            for resume in (each for each in records[:2] if isinstance(each, r.ResumeRecord)):
+                if self.has_skipped and self.process:
+                    job.resume(self.process, resume.operations, _decode_restated(resume.records))
+                self.has_skipped = False
             if self.process:
                 job.read(self.process, records)
+            if records and isinstance(records[-1], r.NextRecord):
+                self.segment, self.offset = self.segment + 1, 0
+                return True
             if len(whole) < len(chunk):
                 break
+        return False
 
 
 class Journals:
@@ -64,11 +86,16 @@ class Journals:
         self.folder, self.job, self.sources = folder, job, sources
         self._journals: dict[str, Journal] = {}
         self._listed: set[str] = set()
+        self._made_as = os.stat(folder)
+        self.has_vanished = False
+        self._read_segments: list[str] = []
+        self._finished: collections.deque[tuple[list[str], int]] = collections.deque()  # files and their size
+        self._finished_bytes = 0
 
     def poll(self) -> None:
-        names = sorted(os.listdir(self.folder), key=lambda name: name.partition("-")[2])
+        names = self._list()
         for name in names:
-            stem, _, suffix = name.partition(".")
+            stem, suffix = name.partition(".")[0], name.rpartition(".")[2]
             if suffix in ("jsonl", "lost") and stem not in self._journals:
                 self._journals[stem] = Journal(os.path.join(self.folder, stem))
             if suffix == "lost":
@@ -80,6 +107,25 @@ class Journals:
                 self._advance(journal)
         for file in self.job.files - self.sources.texts.keys():
             self.sources.texts[file] = read_source(file)
+
+    def _list(self) -> list[str]:
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            if not self.has_vanished and os.path.samestat(os.stat(self.folder), self._made_as):
+                return sorted(os.listdir(self.folder), key=lambda name: name.partition("-")[2])
+        self.has_vanished = True
+        for process in self.job.processes:
+            process.blind = True
+        return []
+
+    def delete_read(self, are_shared: bool) -> None:
+        """Segments that `are_shared` with other nodes are left to the agent, which keeps the latest."""
+        spent, self._read_segments = [] if are_shared else self._read_segments, []
+        while self._finished_bytes > MOST_FINISHED_BYTES and not are_shared:
+            files, size = self._finished.popleft()
+            spent, self._finished_bytes = spent + files, self._finished_bytes - size
+        for path in spent:
+            with contextlib.suppress(OSError):
+                os.unlink(path)
 
     def _advance(self, journal: Journal) -> None:
         if journal.process is None:
@@ -99,34 +145,54 @@ class Journals:
             journal.finished = True
             while journal.files:
                 journal.files.popitem()[1].close()
+            size = journal.offset + 3 * BLOCK_BYTES
+            self._finished.append(([journal.path, f"{journal.stem}.now", f"{journal.stem}.fault"], size))
+            self._finished_bytes += size
 
     def _read(self, journal: Journal) -> None:
-        if journal.stem + ".jsonl" not in self._listed:
+        if self.has_vanished or journal.stem + ".lost" in self._listed:
             return
         try:
-            with self._opened(journal, ".jsonl") as file:
-                journal.read(file, self.job)
+            while self._read_segment(journal):
+                pass
         except (OSError, msgspec.MsgspecError, LookupError):
             self._give_up(journal)
         if journal.process and not journal.process.node and journal.handle is None:
             journal.handle = _handle(journal.process.header)
 
+    def _read_segment(self, journal: Journal) -> bool:
+        """True if there is a later one."""
+        path = journal.path
+        try:
+            with self._opened(journal, path) as file:
+                if not journal.read(file, self.job):
+                    return False
+        except FileNotFoundError:
+            numbers = (name.split(".")[1] for name in self._list() if name.startswith(f"{Path(journal.stem).name}."))
+            if not (later := [int(each) for each in numbers if each.isdigit() and int(each) > journal.segment]):
+                raise
+            journal.skip_to(min(later))
+        if path in journal.files:
+            journal.files.pop(path).close()
+        self._read_segments.append(path)
+        return True
+
     def _state(self, journal: Journal) -> r.State | None:
         if journal.stem + ".now" in self._listed:
-            with contextlib.suppress(OSError), self._opened(journal, ".now") as file:
+            with contextlib.suppress(OSError), self._opened(journal, journal.stem + ".now") as file:
                 return read_state(file)
         return None
 
     @contextlib.contextmanager
-    def _opened(self, journal: Journal, suffix: str) -> Iterator[BinaryIO]:
+    def _opened(self, journal: Journal, path: str) -> Iterator[BinaryIO]:
         """On NFS each opening asks the server, which only a file from another node needs."""
-        if suffix not in journal.files:
-            journal.files[suffix] = open(journal.stem + suffix, "rb")  # noqa: SIM115
+        if path not in journal.files:
+            journal.files[path] = open(path, "rb")  # noqa: SIM115
         try:
-            yield journal.files[suffix]
+            yield journal.files[path]
         finally:
             if journal.process is None or journal.process.node:
-                journal.files.pop(suffix).close()
+                journal.files.pop(path).close()
 
     def _give_up(self, journal: Journal) -> None:
         if journal.process is None:
@@ -135,6 +201,8 @@ class Journals:
         pid = int(os.path.basename(journal.stem).partition("-")[0])
         journal.process = journal.process or self.job.add(r.ProcessRecord(pid))
         journal.process.blind = True
+        while journal.files:  # or what the agent has deleted would keep its space
+            journal.files.popitem()[1].close()
         journal.handle = journal.handle or (None if journal.process.node else _handle(journal.process.header))
 
     def end_elsewhere(self) -> None:

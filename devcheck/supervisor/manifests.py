@@ -6,12 +6,14 @@ manifest that it replaces. No time stamp is compared: a node is alive while the 
 """
 
 import contextlib
+import sys
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
 
+from ..diagnosis.coverage import Checked
 from ..diagnosis.findings import Finding
 from ..diagnosis.job import Job
 from ..diagnosis.records import EndedRecord, State
@@ -24,6 +26,7 @@ from .journals import Journal
 
 MANIFEST, SOURCES = "node.json", "sources.json"
 VANISHED_S = 4.0
+MOST_SEGMENTS = 256  # more than an agent keeps
 
 Meeting = tuple[str, str, int]  # the host, place and size of a job
 
@@ -33,6 +36,7 @@ class Entry(msgspec.Struct):
     state: State | None = None
     end: EndedRecord | None = None
     blind: bool = False
+    segment: int = 0  # that `flushed_bytes` is about; the earlier ones are whole
 
 
 class Summary(msgspec.Struct):
@@ -45,6 +49,7 @@ class Summary(msgspec.Struct):
     gaps: list[str] = []
     timeline: Timeline | None = None
     waits: list[Waiting] = []
+    checked: Checked | None = None
 
 
 class Manifest(msgspec.Struct):
@@ -97,10 +102,11 @@ class Peer:
             journal = self.journals.setdefault(
                 stem, Journal(str(self.folder / "records" / Path(stem).name), str(self.folder))
             )
-            if journal.offset < entry.flushed_bytes and not entry.blind:
-                with contextlib.suppress(OSError), folder.open_inside(Path(journal.stem + ".jsonl")) as file:
-                    journal.read(file, job, entry.flushed_bytes)
-            if journal.process and (entry.blind or journal.offset >= entry.flushed_bytes):
+            if not entry.blind:
+                with contextlib.suppress(OSError):
+                    _catch_up(journal, entry, job)
+            is_current = (journal.segment, journal.offset) >= (entry.segment, entry.flushed_bytes)
+            if journal.process and (entry.blind or is_current):
                 journal.process.blind |= entry.blind
                 if entry.state:
                     job.observe(journal.process, entry.state)
@@ -109,6 +115,21 @@ class Peer:
 
     def is_silent(self) -> bool:
         return self.has_left and not (self.manifest and self.manifest.finished)
+
+
+def _catch_up(journal: Journal, entry: Entry, job: Job) -> None:
+    if entry.segment - journal.segment > MOST_SEGMENTS:
+        journal.skip_to(entry.segment - MOST_SEGMENTS)
+    while (journal.segment, journal.offset) < (entry.segment, entry.flushed_bytes):
+        is_last = journal.segment == entry.segment
+        try:
+            with folder.open_inside(Path(journal.path)) as file:
+                if not journal.read(file, job, entry.flushed_bytes if is_last else sys.maxsize):
+                    return
+        except FileNotFoundError:
+            if is_last:
+                return
+            journal.skip_to(journal.segment + 1)
 
 
 def saved_sources(peer: Peer, sources: Sources) -> None:

@@ -44,6 +44,7 @@ def merged(files: list[Path]) -> Run:
         gpus=next((each.gpus for each in outcomes), None) or Outcome().gpus,
         ranks=job.ranks,
         collectives=job.collectives,
+        checked=coverage.checked(job),
         versions=job.versions,
         tracebacks=[text for each in outcomes for text in each.tracebacks],
         timeline=timeline.timeline(job, conclusions, sources),

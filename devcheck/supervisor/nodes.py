@@ -47,7 +47,7 @@ class Nodes:
     def __init__(self, run_folder: Path, journals: Journals, enabled: bool) -> None:
         self._folder, self._journals, self._job = run_folder, journals, journals.job
         self._roster = Roster(run_folder) if enabled else None
-        self.own = Manifest(0, socket.gethostname(), os.getcwd(), [], {})
+        self.own = Manifest(0, socket.gethostname(), journals.sources.folder, [], {})
         self.leader: Peer | None = None  # None while this node leads
         self.peers: list[Peer] = []  # whose records are read
         self._published_at = self._read_at = 0.0
@@ -152,10 +152,10 @@ class Nodes:
     def _entry(self, journal: Journal) -> Entry:
         assert journal.process
         known = self.own.journals.get(Path(journal.stem).name)
-        if known is None or known.flushed_bytes < journal.offset:
-            with contextlib.suppress(OSError), open(journal.stem + ".jsonl", "rb") as file:
+        if known is None or (known.segment, known.flushed_bytes) < (journal.segment, journal.offset):
+            with contextlib.suppress(OSError), open(journal.path, "rb") as file:
                 os.fsync(file)
-        return Entry(journal.offset, journal.process.state, journal.process.end, journal.process.blind)
+        return Entry(journal.offset, journal.process.state, journal.process.end, journal.process.blind, journal.segment)
 
     def proved_elsewhere(self) -> list[Finding]:
         manifests = [self.led, *(peer.manifest for peer in self.peers)]

@@ -2,14 +2,14 @@
 
 import contextlib
 import os
-import re
 import signal
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import NamedTuple
 
 import psutil
+
+from .tree import has_signal
 
 ENDING = {signal.SIGINT, signal.SIGTERM}
 PASSED_ON = {signal.SIGUSR1, signal.SIGUSR2}  # schedulers announce a pre-emption with these
@@ -56,16 +56,11 @@ class Signals:
             return None
         time.sleep(_ECHO_S)
         signal.sigtimedwait({info.si_signo}, 0)
-        by_group = self._witnessed(info.si_signo)
+        by_group = has_signal(self.witness, "ShdPnd", info.si_signo)
         if by_group:
             self._end_witness()
             self._start_witness()
         return Received(signal.Signals(info.si_signo), by_group)
-
-    def _witnessed(self, number: int) -> bool:
-        status = Path(f"/proc/{self.witness.pid}/status")
-        pending = re.search(r"ShdPnd:\s*(\w+)", status.read_text()) if self.witness.is_running() else None
-        return bool(pending and int(pending[1], 16) >> (number - 1) & 1)
 
     @contextlib.contextmanager
     def released(self) -> Iterator[None]:

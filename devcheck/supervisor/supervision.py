@@ -15,22 +15,27 @@ from msgspec.structs import replace
 from ..diagnosis import coverage, timeline, wording
 from ..diagnosis.delays import awaited
 from ..diagnosis.emulation import limit_met
+from ..diagnosis.findings import Site
 from ..diagnosis.job import Job
 from ..diagnosis.records import EndedRecord
 from ..diagnosis.source import Sources
-from ..diagnosis.waiting import Standstill
+from ..diagnosis.stalls import stacks
 from ..diagnosis.world import Process, World
 from ..report.run import Outcome, RankText
 from . import tree
 from .gpu_sampling import GpuSampler
 from .host_waits import HostWaits
-from .journals import Journals, is_alive
+from .journals import Journals
 from .manifests import Summary
 from .nodes import Nodes
 from .signals import PASSED_ON, Received, Signals
+from .stopping import Stopper
+from .unfinished import UnfinishedWork
 from .watchdog import Listener, Watchdog
 
 HEARING_S = 4.5
+HUSH_S = 0.4
+MOST_SURVIVED = 5
 CALM_POLL_S, ALERT_POLL_S = 0.1, 0.02
 STARTING_SCAN_S, RUNNING_SCAN_S = 0.4, 5.0  # the first is shorter than any `import torch`
 
@@ -42,6 +47,18 @@ class Limits:
     stall_after_s: float = 60
     ignored: frozenset[str] = frozenset()
     virtual_gpus: int | None = None
+    stop_after_s: float | None = None
+
+
+@dataclass
+class _Ending:
+    """Stuck ranks that are about to be killed."""
+
+    stuck: set[Process]
+    work: UnfinishedWork
+    since: float
+    reason: str
+    waits_for: str = ""
 
 
 class Supervision:
@@ -54,13 +71,16 @@ class Supervision:
         self.gpus, self._host_waits = GpuSampler(self.job), HostWaits(self.job)
         sources = Sources(source_folder)
         self.journals = Journals(records, self.job, sources)
-        self.watchdog = Watchdog(self.job, sources, limits.stall_after_s, limits.ignored)
+        self.watchdog = Watchdog(self.job, sources, limits.stall_after_s, limits.ignored, limits.stop_after_s)
         self.nodes = Nodes(records.parent, self.journals, meets_nodes)
         self.stopped: Any = ""
         self._roots: list[int] = []
         self._started = self._stopped_at = self._next_scan = time.monotonic()
-        self._kill_at: float | None = None
-        self._deferred: dict[psutil.Process, int] = {}
+        self._stopper = Stopper(self.tree, self.journals, limits.grace_s)
+        self._handles = self._stopper.handles
+        self._endings: dict[World | None, _Ending] = {}  # None: proved on another node
+        self._stacks: list[Site] = []
+        self._told: set[str] = set()
         self._unobserved: dict[psutil.Process, str] = {}
         self._own_error = ""
 
@@ -76,15 +96,19 @@ class Supervision:
                 self._guarded(self._hear_other_nodes)
             self._guarded(self._review, self._status() if over else None)
             self._enforce_limits()
+            self._guarded(self._end_stuck_ranks)
             # A stopped job is reported once it is gone, so that its last words do not bury the finding.
-            hushed = self.stopped == "proof" and not over and time.monotonic() < self._stopped_at + 0.5
-            if listener and not hushed and self.watchdog.announce(listener) and changed:
-                changed()
+            is_ending = self.stopped in ("proof", "stop-after") or self._endings
+            hushed = is_ending and not over and time.monotonic() < self._stopped_at + HUSH_S
+            if listener and not hushed:
+                if self.watchdog.announce(listener) and changed:
+                    changed()
+                self._tell(listener)
             if over:
                 self.gpus.stop()
                 self._guarded(self._leave_other_nodes)
                 return self.outcome()
-            alert = self.watchdog.is_pending or self.stopped or (self.nodes.led and self.nodes.led.urgent)
+            alert = self.watchdog.is_pending or is_ending or self.stopped or (self.nodes.led and self.nodes.led.urgent)
             if received := self.signals.wait(ALERT_POLL_S if alert else CALM_POLL_S):
                 self._pass_on(received)
 
@@ -115,13 +139,31 @@ class Supervision:
         working = self._handles(lambda process: process.runs_torch or process.seat is not None)
         return not working & set(left)
 
-    def _handles(self, wanted: Callable[[Process], bool]) -> set[psutil.Process]:
-        return {handle for process, handle in self.journals.handles.items() if wanted(process) and is_alive(handle)}
+    def _tell(self, listener: Listener) -> None:
+        """Of what has vanished, and of what holds up a stop."""
+        news = {
+            each.waits_for[:4]: f"{each.waits_for}: stopping waits for that, up to the grace"
+            for each in self._endings.values()
+            if each.waits_for
+        }
+        if self.journals.has_vanished:
+            news["run folder"] = f"{self._vanished()}; the job runs on"
+        if not os.path.isdir(self.watchdog.sources.folder):
+            news["working folder"] = f"the working folder {self.watchdog.sources.folder.rstrip('/')} has vanished"
+        for key in sorted(news.keys() - self._told):
+            listener.say(news[key])
+        self._told |= news.keys()
+
+    def _vanished(self) -> str:
+        return (
+            f"the run folder {self.journals.folder.parent} has vanished, so devcheck cannot check the rest of this job"
+        )
 
     def _review(self, status: int | None) -> None:
         self.journals.poll()
         self.gpus.merge()
         self.nodes.exchange(frozen=bool(self.stopped))
+        self.journals.delete_read(are_shared=bool(self.nodes.own.meetings))
         proved = self.watchdog.review(status, self.nodes.vanished(fatal=bool(status)))
         suspects = self.watchdog.suspects | self.nodes.suspects
         self._host_waits.look_at([each for each in self.journals.local() if each.process in suspects])
@@ -133,9 +175,11 @@ class Supervision:
             self.nodes.lead(self._summary(detailed=False), self.watchdog.is_pending, ranks, bool(self.stopped))
         if not self.stopped and (theirs := self.nodes.proved_elsewhere()):
             self.watchdog.adopt(theirs, is_over=False)
-            self._end_for_proof(self._handles(lambda each: awaited(each) is not None))
+            self._plan_ending(None, {each for each in self.job.processes if awaited(each)}, "proof")
         for world, standstill in proved.items():
-            self._end_world(world, standstill)
+            self._plan_ending(world, standstill.processes, "stop-after" if standstill.undoable else "proof")
+        # The work that a stop was waiting for may have undone the wait.
+        self._endings = {world: each for world, each in self._endings.items() if world is None or world in proved}
         if time.monotonic() >= self._next_scan and status is None:
             running = any(
                 world.joined and not any(each.is_over for each in world.ranks.values()) for world in self.job.worlds
@@ -145,30 +189,40 @@ class Supervision:
                 if not tree.ancestors(process) & self._handles(lambda each: each.seat is not None):  # a rank's helper
                     self._unobserved[process] = tree.command_line(process)
 
-    def _end_world(self, world: World, standstill: Standstill) -> None:
-        stuck = self._handles(standstill.processes.__contains__)
+    def _plan_ending(self, world: World | None, stuck: set[Process], reason: str) -> None:
+        worlds = {each.world for each in stuck}
+        local = [each for each in self.journals.local() if each.process and each.handle]
+        held = [each for each in local if each.process in stuck]
+        free = [each for each in local if each not in held and each.process and _is_at_large(each.process, worlds)]
+        others = set(self.tree.processes()) - {each.handle for each in local if each.process and each.process.world}
+        known = self._endings.get(world)
+        if known is None or known.stuck != stuck:
+            work = UnfinishedWork(held, free, others, self.journals.folder.parent)
+            self._endings[world] = _Ending(stuck, work, known.since if known else time.monotonic(), reason)
+        if known is None and not self.stopped:
+            self._stopped_at = time.monotonic()
+
+    def _end_stuck_ranks(self) -> None:
+        for world, ending in list(self._endings.items()):
+            ending.waits_for = ending.work.describe() if time.monotonic() - ending.since < self.limits.grace_s else ""
+            if not ending.waits_for and ending.work.is_flushed():
+                del self._endings[world]
+                self._kill(world, ending)
+
+    def _kill(self, world: World | None, ending: _Ending) -> None:
+        stuck = self._handles(ending.stuck.__contains__)
         started_here = (each.process for each in self.journals.local() if each.process)
         others = {each for each in started_here if each.world not in (None, world) and not (each.is_over or each.left)}
-        if self.stopped or others - standstill.processes:
+        if self.stopped or (world and others - ending.stuck):  # another job of the command runs on
             self.watchdog.freeze(world)
-            tree.kill(self._with_workers(stuck))
+            self._stopper.kill_stuck(stuck, with_launchers=False)
             return
-        self._end_for_proof(stuck)
-
-    def _end_for_proof(self, stuck: set[psutil.Process]) -> None:
         self.nodes.own.proved = self.watchdog.findings
         if self.nodes.peers:
             self.nodes.own.summary = self._summary(detailed=True)
         self.nodes.publish(frozen=False)
-        # Launchers would only print the fallout, and slowly.
-        above = {ancestor for each in stuck for ancestor in tree.ancestors(each)}
-        tree.kill(
-            self._with_workers(stuck) | (above & self._handles(lambda each: each.runs_torch and each.world is None))
-        )
-        self._stop("proof", signal.SIGTERM)
-
-    def _with_workers(self, ranks: set[psutil.Process]) -> set[psutil.Process]:
-        return ranks | (tree.descendants(ranks) - self._handles(lambda each: each.world is not None))
+        self._stopper.kill_stuck(stuck, with_launchers=True)
+        self._stop(ending.reason, signal.SIGTERM)
 
     def _hear_other_nodes(self) -> None:
         """Every node reaches the same verdict, and the cause of a failure here may be on another."""
@@ -192,6 +246,7 @@ class Supervision:
         job, conclusions, sources = self.job, self.watchdog.conclusions, self.watchdog.sources
         summary = Summary(self.watchdog.findings, job.ranks, job.collectives, coverage.remote_ranks(job))
         if detailed:
+            summary.checked = coverage.checked(job)
             summary.gaps = coverage.gaps(job, [])
             summary.timeline = timeline.timeline(job, conclusions, sources)
             summary.waits = timeline.waits(job, conclusions, sources)
@@ -202,16 +257,12 @@ class Supervision:
         if timeout_s is not None and not self.stopped and now - self._started >= timeout_s and not self._is_over():
             self._guarded(self.watchdog.time_out, timeout_s)
             self._stop("timeout", signal.SIGTERM)
-        if self._kill_at is not None and now >= self._kill_at:
-            self.tree.kill_all()
-        for parent in [each for each in self._deferred if not tree.descendants([each]) & self._ranks()]:
-            tree.send([parent], self._deferred.pop(parent))
-
-    def _ranks(self) -> set[psutil.Process]:
-        return self._handles(lambda each: each.seat is not None)
+        self._stopper.poll()
 
     def _pass_on(self, received: Received) -> None:
         self.tree.bystanders.add(self.signals.witness)
+        if received.number not in PASSED_ON and not self.stopped:
+            self._guarded(self._take_stacks)
         self._guarded(self.journals.poll)  # a rank that has only just started must be known as one
         if received.number in PASSED_ON:
             roots = [each for each in self.tree.processes() if each.pid in self._roots]
@@ -219,28 +270,21 @@ class Supervision:
         elif not self.stopped:
             self._stop(received.number.name, received.number, received.by_group)
         elif received.number == signal.SIGINT:  # the user will not wait for the grace to pass
-            self.stopped, self._kill_at = "SIGINT", 0
+            self.stopped = "SIGINT"
+            self._stopper.kill_now()
         elif self.stopped == "timeout":  # so that `run` does not go on to its next job
             self.stopped = received.number.name
 
     def _stop(self, reason: str, number: int, by_group: bool = False) -> None:
-        """Each process gets the signal once: a second one would interrupt the checkpoint that the first began."""
         self.watchdog.freeze()
-        self.stopped, self._stopped_at = reason, time.monotonic()
-        self._kill_at = self._stopped_at + self.limits.grace_s
-        everyone, ranks = set(self.tree.processes()), self._ranks()
-        launchers = self._handles(lambda each: each.is_launcher) if reason != "proof" else set()
-        with_torch = self._handles(lambda each: each.runs_torch)
-        # A launcher signals its ranks, a rank ends its own workers, and a process past its last line is flushing files.
-        spared = tree.descendants(launchers) | (tree.descendants(ranks or with_torch) - ranks - with_torch)
-        spared |= self._handles(lambda each: each.exit is not None)
-        if by_group:
-            spared |= {each for each in everyone if tree.group_of(each) == os.getpgrp()}
-        # `mp.spawn`'s ranks are interrupted when their parent dies.
-        parents = {each for each in with_torch - ranks - launchers - spared if tree.descendants([each]) & ranks}
-        self._deferred = dict.fromkeys(parents, number)
-        tree.send(everyone - spared - parents, number)
-        tree.send(everyone, signal.SIGCONT)
+        is_proved = reason in ("proof", "stop-after")
+        self.stopped, self._stopped_at = reason, self._stopped_at if is_proved else time.monotonic()
+        self._stopper.ask_to_end(number, through_launchers=not is_proved, by_group=by_group)
+
+    def _take_stacks(self) -> None:
+        """From the last reading: by now the ranks may have had the signal too."""
+        if not any(each.code == "stall" or each.severity == "error" for each in self.watchdog.findings):
+            self._stacks = stacks(self.job, self.watchdog.sources)
 
     def outcome(self) -> Outcome:
         job, finished = self.job, all(root in self.tree.statuses for root in self._roots)
@@ -256,9 +300,13 @@ class Supervision:
             tracebacks.append(RankText([], own_error))
         if self._own_error:
             gaps = [f"devcheck's analysis failed, so this job was not fully checked: {own_error.splitlines()[-1]}"]
+        if self.journals.has_vanished:
+            gaps = [self._vanished()]
+        survived = [f"the command went on after this: {each.summary}" for each in self.watchdog.survived]
         seen = self._summary(detailed=not self._own_error)
         if self.nodes.led and (whole := self.nodes.led.summary):
-            seen = replace(whole, timeline=whole.timeline or seen.timeline, waits=whole.waits or seen.waits)
+            details = {name: getattr(whole, name) or getattr(seen, name) for name in ("timeline", "waits", "checked")}
+            seen = replace(whole, **details)
             gaps = list(dict.fromkeys([*gaps, *whole.gaps]))
         return Outcome(
             findings=self.watchdog.findings,
@@ -266,10 +314,12 @@ class Supervision:
             stopped=self.stopped,
             gaps=gaps,
             beyond_emulation=bool(limit_met(job)),
-            notices=[*job.notices, *seen.notices],
+            notices=[*job.notices, *seen.notices, *survived[:MOST_SURVIVED]],
             gpus=self.gpus.table(),
             ranks=seen.ranks,
             collectives=seen.collectives,
+            checked=seen.checked,
+            stacks=self._stacks,
             seconds=round(time.monotonic() - self._started, 3),
             versions=job.versions,
             tracebacks=tracebacks,
@@ -281,3 +331,8 @@ class Supervision:
         failure = process.crash.failure if process.crash else process.exit and process.exit.unwinding
         failure = failure or (process.unwound if self.stopped else None)
         return failure.traceback if failure else self.journals.fault_text(process)
+
+
+def _is_at_large(process: Process, worlds: set[World | None]) -> bool:
+    """A rank of a stuck world that can still get somewhere."""
+    return process.world in worlds and not process.is_over and not process.crash

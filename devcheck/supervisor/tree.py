@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import re
 import shlex
 import signal
 import time
@@ -106,6 +107,20 @@ def kill(processes: Iterable[psutil.Process]) -> None:
     processes = list(processes)
     send(processes, signal.SIGSTOP)
     send(processes, signal.SIGKILL)
+
+
+def has_signal(process: psutil.Process, kind: str, number: int) -> bool:
+    """`kind` is a set in /proc/PID/status: `SigCgt` for the signals that it handles, `ShdPnd` for pending ones."""
+    with contextlib.suppress(OSError):
+        mask = re.search(rf"{kind}:\s*(\w+)", Path(f"/proc/{process.pid}/status").read_text(errors="replace"))
+        return bool(mask and int(mask[1], 16) >> (number - 1) & 1)
+    return False
+
+
+def is_named(process: psutil.Process, start: str) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return process.name().startswith(start)
+    return False
 
 
 def command_line(process: psutil.Process) -> str:

@@ -1,6 +1,7 @@
 """Turns one verdict after another into findings that hold, and into proofs that a job cannot go on."""
 
 import dataclasses
+import math
 import time
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -11,7 +12,6 @@ from ..diagnosis.findings import Finding
 from ..diagnosis.job import Job
 from ..diagnosis.source import Sources
 from ..diagnosis.stalls import deadline_finding, stall_finding
-from ..diagnosis.transport import blames_peer
 from ..diagnosis.verdict import Conclusion, diagnose
 from ..diagnosis.waiting import Standstill
 from ..diagnosis.world import Process, World
@@ -20,7 +20,9 @@ from ..diagnosis.world import Process, World
 # each of its processes has confirmed it anew, and any other finding once it has outlasted the records in flight.
 CONFIRMING_BEATS = 3
 SETTLE_S = 0.2
-UNDOABLE_SETTLE_S = 2
+UNDOABLE_SETTLE_S = 1.3  # such a standstill is then reported within 2 s of its start
+ENDING_S = 5  # for gloo to notice that a peer has exited, and for a parent that one has failed
+CATCHING_S = 3  # for `mp.spawn` to raise a rank's error in its parent, which may catch it
 SUSPECT_S = 0.5  # for the native stacks of new suspects to come in
 SILENT_S, SILENT_ELSEWHERE_S = 2, 4  # a process that waits for nothing reports once a second
 
@@ -55,13 +57,18 @@ def _way_out(finding: Finding) -> str:
     return next((note.removeprefix("devcheck ") for note in finding.notes if note.startswith(_RUNS_ON)), "")
 
 
-def _is_about_connections(finding: Finding) -> bool:
-    return finding.code in ("collective-timeout", "transport-failure") or blames_peer(finding.summary)
+def _is_about_connections(conclusion: Conclusion) -> bool:
+    is_fallout = bool(conclusion.death and conclusion.death.is_transport_error)
+    return conclusion.finding.code in ("collective-timeout", "transport-failure") or is_fallout
 
 
 class Watchdog:
-    def __init__(self, job: Job, sources: Sources, stall_after_s: float, ignored: frozenset[str]) -> None:
+    def __init__(
+        self, job: Job, sources: Sources, stall_after_s: float, ignored: frozenset[str], stop_after_s: float | None
+    ) -> None:
         self.job, self.sources, self.stall_after_s, self.ignored = job, sources, stall_after_s, ignored
+        self._stop_after_s = math.inf if stop_after_s is None else stop_after_s
+        self.survived: list[Finding] = []
         self.conclusions: list[Conclusion] = []
         self.standstills: dict[World, Standstill] = {}  # confirmed ones
         self.is_pending = False
@@ -87,16 +94,17 @@ class Watchdog:
         if verdict.suspects != self.suspects:
             self.suspects, self._suspected_at = verdict.suspects, now
         self._confirm(verdict.standstills, now)
-        proved = {world: standstill for world, standstill in self.standstills.items() if not standstill.undoable}
+        proved = {world: each for world, each in self.standstills.items() if self._is_final(world, each, now)}
         if self._all_frozen:
             return proved
+        self.survived = verdict.survived
         fresh = [each for each in verdict.conclusions if each.world not in self._frozen_worlds]
         fresh = [each for each in fresh if each.finding.code not in self.ignored]
         self._first_seen = {key: self._first_seen.get(key, now) for key in (_identity(each.finding) for each in fresh)}
         holding = [each for each in fresh if status is not None or each.world in proved or self._holds(each, now)]
         self.is_pending = len(holding) < len(fresh) or len(self.standstills) < len(verdict.standstills)
         self.is_pending |= bool(self.suspects) and now - self._suspected_at < SUSPECT_S
-        self.conclusions = self._frozen + [self._with_way_out(each) for each in holding]
+        self.conclusions = self._frozen + [self._with_way_out(each, each.world in proved) for each in holding]
         if (
             status is None
             and "stall" not in self.ignored
@@ -105,7 +113,7 @@ class Watchdog:
             stall = stall_finding(self.job, self.stall_after_s, self.sources)
             self.conclusions += [Conclusion(stall)] if stall else []
         if any(each.severity == "error" for each in about_nodes):  # closed connections are its fallout
-            self.conclusions = [each for each in self.conclusions if not _is_about_connections(each.finding)]
+            self.conclusions = [each for each in self.conclusions if not _is_about_connections(each)]
         self.conclusions += [Conclusion(each) for each in about_nodes if each.code not in self.ignored]
         explained = {each.world for each in self.conclusions if each.finding.severity == "error"}
         return {world: standstill for world, standstill in proved.items() if world in explained or limit_met(self.job)}
@@ -121,20 +129,31 @@ class Watchdog:
                 sighting = _Sighting(picture, now)
             sightings[world] = sighting
             renewed = [sighting.is_renewed(each, state.beat) for each, state in states.items()]
-            if all(renewed) and (not standstill.undoable or now - sighting.since >= UNDOABLE_SETTLE_S):
+            settle_s = min(UNDOABLE_SETTLE_S, self._stop_after_s) * bool(standstill.undoable or standstill.may_end_soon)
+            if all(renewed) and now - sighting.since >= settle_s:
                 self.standstills[world] = standstill
         self._sightings = sightings
+
+    def _is_final(self, world: World, standstill: Standstill, now: float) -> bool:
+        patience_s = math.inf if standstill.undoable else ENDING_S * bool(standstill.may_end_soon)
+        return now - self._sightings[world].since >= min(patience_s, self._stop_after_s)
 
     def _holds(self, conclusion: Conclusion, now: float) -> bool:
         key = _identity(conclusion.finding)
         if key in self._announced or (conclusion.rests_on_waits and conclusion.world in self.standstills):
             return True
-        return not conclusion.rests_on_waits and now - self._first_seen[key] >= SETTLE_S
+        may_be_caught = conclusion.death and conclusion.death.process.spawn_index is not None
+        settle_s = CATCHING_S if may_be_caught else SETTLE_S
+        return not conclusion.rests_on_waits and now - self._first_seen[key] >= settle_s
 
-    def _with_way_out(self, conclusion: Conclusion) -> Conclusion:
+    def _with_way_out(self, conclusion: Conclusion, is_final: bool) -> Conclusion:
         standstill = self.standstills.get(conclusion.world) if conclusion.world else None
-        if standstill and standstill.undoable:
-            conclusion.finding.notes.append(_RUNS_ON + standstill.undoable)
+        if standstill and standstill.undoable and is_final:
+            conclusion.finding.notes.append(f"`--stop-after` ends this wait, although {standstill.undoable}")
+        elif standstill and not is_final:
+            way_out = standstill.undoable or standstill.may_end_soon
+            advice = "; `--stop-after S` would end it" * (self._stop_after_s == math.inf and bool(standstill.undoable))
+            conclusion.finding.notes.append(_RUNS_ON + way_out + advice)
         return conclusion
 
     def _notice_silence(self, now: float) -> None:
@@ -143,7 +162,8 @@ class Watchdog:
                 latest = process.state.beat if process.state else 0
                 beat, heard_at = self._beats.get(process, (-1, now))
                 self._beats[process] = (latest, heard_at if beat == latest else now)
-                process.is_silent = now - self._beats[process][1] > (SILENT_ELSEWHERE_S if process.node else SILENT_S)
+                silent_s = now - self._beats[process][1]
+                process.silent_s = silent_s if silent_s > (SILENT_ELSEWHERE_S if process.node else SILENT_S) else 0
 
     def freeze(self, world: World | None = None) -> None:
         """What follows is devcheck's or the user's doing, and says nothing about the job."""

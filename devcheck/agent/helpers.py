@@ -1,0 +1,78 @@
+"""What may still act in a process whose main thread waits. Only what is known to be harmless does not count."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Collection
+from types import FrameType, FunctionType, MethodType
+from typing import Any
+
+from . import stacks
+from .threads import Ticket, process
+
+# Modules and packages whose own threads never issue a collective, or give one to a thread that waits.
+HARMLESS = (
+    # progress bars
+    "tqdm._monitor rich.live rich.progress "
+    # DataLoader
+    "multiprocessing.queues multiprocessing.resource_sharer torch.utils.data._utils.pin_memory "
+    # frameworks
+    "lightning.fabric.strategies.launchers lightning_fabric.strategies.launchers torch._inductor.compile_worker "
+    "torch.profiler transformers.trainer_utils huggingface_hub.utils._telemetry filelock "
+    # logs and experiment trackers
+    "logging.handlers loguru tensorboard tensorboardX wandb mlflow comet_ml clearml aim neptune neptune_scale "
+    "swanlab trackio dvclive codecarbon sentry_sdk"
+).split()
+_HARMLESS_PREFIXES = tuple(f"{name}." for name in HARMLESS)
+_POOLS = ("concurrent.futures.thread", "concurrent.futures.process", "multiprocessing.pool")
+_WAITING = ("threading", "queue", "selectors", "multiprocessing.connection", "multiprocessing.queues")
+
+
+def helpers(frames: dict[int, FrameType], awaited: Collection[Ticket]) -> list[str]:
+    """`frames` are those of the threads that do not wait in a collective. Each phrase follows "rank 0 has"."""
+    threads = {thread.ident: thread for thread in threading.enumerate()}
+    acting = [threads.get(ident) for ident, top in frames.items() if not _is_harmless(threads.get(ident), top)]
+    found = [f"another thread, {thread.name}" if thread else "another thread" for thread in acting]
+    rpc = sys.modules.get("torch.distributed.rpc.api")
+    if rpc and rpc._is_current_rpc_agent_set():  # its threads have no Python frames until a request comes
+        found.append("an RPC server")
+    if any(set(tickets).isdisjoint(awaited) for tickets in list(process.callbacks.values())):
+        found.append("a callback on a Future")
+    return found
+
+
+def _is_harmless(thread: threading.Thread | None, top: FrameType) -> bool:
+    frames = list(stacks.walk(top))[::-1]
+    if any(stacks.owner(frame) == stacks.USER for frame in frames):
+        return False
+    modules = [stacks.module_of(frame) for frame in frames]
+    if any(module.startswith("torch.distributed.") for module in modules):
+        return False
+    if isinstance(thread, threading.Timer):
+        return _is_listed(_module_of_function(thread.function))
+    if thread and thread in getattr(sys.modules.get("fsspec.asyn"), "iothread", ()):  # it serves other threads' calls
+        return True
+    started_in = next((module for module in modules if module != "threading"), "")
+    if started_in not in _POOLS:
+        return _is_listed(started_in)
+    task = next((module for module in modules if module not in (*_POOLS, *_WAITING)), None)
+    return _is_listed(task) if task else not any(map(_has_work, frames))
+
+
+def _is_listed(module: str) -> bool:
+    return f"{module}.".startswith(_HARMLESS_PREFIXES)
+
+
+def _module_of_function(function: Any) -> str:
+    return str(function.__module__) if type(function) in (FunctionType, MethodType) else ""
+
+
+def _has_work(frame: FrameType) -> bool:
+    """A pool's thread that runs a task without Python frames, or waits for a result that may have a callback."""
+    module, function = stacks.module_of(frame), frame.f_code.co_name
+    if (module, function) == ("concurrent.futures.process", "run"):
+        return bool(frame.f_locals["self"].pending_work_items)
+    if (module, function) == ("multiprocessing.pool", "_handle_results"):
+        return bool(frame.f_locals["cache"])
+    return (module, function) == ("concurrent.futures.thread", "run")

@@ -1,0 +1,97 @@
+"""What a job that is proved stuck would still save by itself. Stopping it waits for that, up to the grace."""
+
+import contextlib
+import os
+import signal
+import time
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from ..agent.flushing import REQUEST
+from . import tree
+from .journals import Journal
+
+QUIET_S = 5  # work that shows no sign of life for this long is taken to be over
+BETWEEN_FILES_S = 0.5
+FLUSHING_S = 1
+_NO_DATA = ("/proc/", "/sys/", "/dev/pts/", "/dev/shm/torch_", "/dev/shm/nccl-", "/dev/shm/sem.")
+
+
+class UnfinishedWork:
+    def __init__(self, stuck: list[Journal], free: list[Journal], others: set[psutil.Process], folder: Path) -> None:
+        """`free` are the ranks that are not stuck, and `others` the rest of the job's processes."""
+        self._stuck, self._folder = stuck, f"{os.path.realpath(folder)}/"
+        self._free, self._others = free, others
+        self._shared = {file.path for file in _open_files(psutil.Process())}  # such as a redirected stdout
+        self._active_at = dict.fromkeys((each.stem for each in free), time.monotonic())
+        self._last_file, self._written_at = "", 0.0
+        self._requests: list[Path] | None = None
+        self._asked_at = 0.0
+
+    def describe(self) -> str:
+        """Empty once there is none."""
+        return self._file_in_progress() or self._rank_at_work()
+
+    def _file_in_progress(self) -> str:
+        helped = [each for each in self._stuck if each.process and each.process.state and each.process.state.helpers]
+        ranks = {each.handle for each in [*self._free, *helped] if each.handle}
+        still = {each.handle for each in self._stuck if each.handle} - ranks
+        inherited = {file.path for each in still for file in self._written_by(each)}
+        pipes = {pipe for each in self._stuck if each.handle for pipe in _pipes(each.handle, 1, 2)}
+        # One that handles SIGTERM finishes by itself. One that reads a stuck rank's output cannot finish before it.
+        others = {
+            each
+            for each in self._others
+            if not tree.has_signal(each, "SigCgt", signal.SIGTERM) and not _pipes(each, 0) & pipes
+        }
+        for file in (file for each in ranks | others for file in self._written_by(each)):
+            with contextlib.suppress(OSError):
+                is_log = file.flags & os.O_APPEND or file.path in inherited
+                if not is_log and time.time() - os.stat(file.path).st_mtime < QUIET_S:
+                    self._last_file, self._written_at = file.path, time.monotonic()
+        is_recent = self._last_file and time.monotonic() - self._written_at < BETWEEN_FILES_S
+        return f"{self._last_file} is being written" if is_recent else ""
+
+    def _written_by(self, process: psutil.Process) -> list[Any]:
+        written = (file for file in _open_files(process) if file.flags & os.O_ACCMODE != os.O_RDONLY)
+        return [each for each in written if not each.path.startswith((self._folder, *_NO_DATA))]
+
+    def _rank_at_work(self) -> str:
+        now = time.monotonic()
+        for journal in self._free:
+            if (process := journal.process) and not process.is_over:
+                if process.is_silent or process.now is None or not process.now.idle_s:
+                    self._active_at[journal.stem] = now
+                if now - self._active_at[journal.stem] < QUIET_S:
+                    return f"rank {process.seat} is not stuck"
+        return ""
+
+    def is_flushed(self) -> bool:
+        """Has the stuck ranks write out what Python still buffers for their files."""
+        if self._requests is None:
+            writing = [
+                each
+                for each in self._stuck
+                if each.handle and any(file.path not in self._shared for file in self._written_by(each.handle))
+            ]
+            self._requests, self._asked_at = [Path(each.stem + REQUEST) for each in writing], time.monotonic()
+            for request in self._requests:
+                with contextlib.suppress(OSError):
+                    request.touch(0o600)
+        return not any(map(Path.exists, self._requests)) or time.monotonic() - self._asked_at > FLUSHING_S
+
+
+def _open_files(process: psutil.Process) -> list[Any]:
+    with contextlib.suppress(psutil.Error, OSError):
+        return process.open_files()
+    return []
+
+
+def _pipes(process: psutil.Process, *streams: int) -> set[str]:
+    found = set()
+    for stream in streams:
+        with contextlib.suppress(OSError):
+            found.add(os.readlink(f"/proc/{process.pid}/fd/{stream}"))
+    return {each for each in found if each.startswith("pipe:")}
