@@ -19,6 +19,8 @@ class Op:
     count: int = 0
     dtype: str = "float32"
     delay: int = 0  # how many later operations are issued before this one is waited for
+    threaded: bool = False  # a thread makes this call, on a group of its own, while the main thread goes on
+    probes: bool = False  # no peer answers it, and the rank catches its short timeout
 
 
 @dataclass
@@ -28,6 +30,7 @@ class Job:
     fault: str = ""
     culprit: int = 0
     events: tuple[int, ...] = ()  # those that the fault touches
+    retried: bool = False  # it follows an attempt in which a rank crashed
 
 
 @st.composite
@@ -48,6 +51,23 @@ def jobs(draw):
             job.programs[rank].append(
                 Op(event, call, group, other, 2 * event + 2, delay=draw(st.sampled_from([0, 0, 1, 3])))
             )
+    return job
+
+
+@st.composite
+def resilient_jobs(draw):
+    """Correct ones that may stand still for a while: with threads, caught timeouts and an attempt that failed."""
+    job = draw(jobs())
+    job.retried = draw(st.booleans())
+    events = 1 + max(op.event for program in job.programs for op in program)
+    turns = {}  # of the new events, in the global order
+    for event in range(events, events + draw(st.integers(1, 3))):
+        job.groups.append(job.groups[0])
+        op, turns[event] = Op(event, "barrier", len(job.groups) - 1), draw(st.integers(0, events)) - 0.5
+        chosen, probes = draw(st.integers(0, len(job.programs) - 1)), draw(st.booleans())
+        for rank, program in enumerate(job.programs):
+            program += [replace(op, probes=probes, threaded=not probes)] if rank == chosen else [op] * (not probes)
+            program.sort(key=lambda each: turns.get(each.event, each.event))
     return job
 
 
@@ -79,12 +99,12 @@ def examples(variable, default):
     )
 
 
-def some(variable, default):
-    """Correct and faulty ones, the same each time."""
+def some(variable, default, kinds=None):
+    """The same each time. By default, correct and faulty ones."""
     drawn = []
 
     @examples(variable, default)
-    @given(st.one_of(jobs(), faulty_jobs(), faulty_jobs()))
+    @given(st.one_of(jobs(), faulty_jobs(), faulty_jobs()) if kinds is None else kinds)
     def draw(job):
         drawn.append(job)
 
@@ -93,11 +113,12 @@ def some(variable, default):
 
 
 def schedule(program):
-    """The actions of one rank: ("issue" or "wait", the operation's place in the program)."""
+    """The actions of one rank: ("issue", "wait" or "start" a thread, the operation's place in the program)."""
     actions = []
     for at in range(len(program) + 3):
-        actions += [("issue", at)] * (at < len(program))
-        actions += [("wait", earlier) for earlier, op in enumerate(program) if earlier + op.delay == at]
+        actions += [("start" if op.threaded else "issue", at) for op in program[at : at + 1]]
+        waited = (earlier for earlier, op in enumerate(program) if earlier + op.delay == at and not op.threaded)
+        actions += [("wait", earlier) for earlier in waited]
     return actions
 
 
@@ -106,7 +127,9 @@ class Simulator:
 
     def __init__(self, job):
         self.job, self.queues, self.slots = job, {}, {}
+        # The main threads come first, in the order of their ranks, and the others join the list as they start.
         self.todo = [[*schedule(program), ("exit", None)] for program in job.programs]
+        self.rank_of = list(range(len(job.programs)))
 
     def parties(self, rank, op):
         if op.name in ("send", "recv"):
@@ -117,10 +140,21 @@ class Simulator:
         queue, position = self.slots[rank, at]
         return [ops[position] if position < len(ops) else None for ops in queue.values()]
 
-    def can_step(self, rank):
-        if not self.todo[rank] or self.todo[rank][0][0] != "wait":
-            return bool(self.todo[rank])
-        row = self.row(rank, self.todo[rank][0][1])
+    def threads_of(self, rank):
+        return [thread for thread, todo in enumerate(self.todo) if todo and self.rank_of[thread] == rank]
+
+    def is_probing(self, thread):
+        action, at = self.todo[thread][0]
+        return action == "wait" and self.job.programs[self.rank_of[thread]][at].probes
+
+    def can_step(self, thread):
+        """A probe can too, by its timeout."""
+        if not self.todo[thread]:
+            return False
+        rank, (action, at) = self.rank_of[thread], self.todo[thread][0]
+        if action != "wait" or self.is_probing(thread):
+            return action != "exit" or self.threads_of(rank) == [thread]
+        row = self.row(rank, at)
         if None not in row and row[0].name == "send":  # gloo takes a message into any buffer that is large enough
             return row[0].count <= row[1].count
         return None not in row and len({self.meaning(op)[:3] for op in row}) == 1
@@ -130,8 +164,11 @@ class Simulator:
         name = "message" if op.name in ("send", "recv") else op.name
         return name, op.other * (name in ("broadcast", "reduce")), op.count * (name != "barrier"), op.dtype
 
-    def step(self, rank):
-        action, at = self.todo[rank].pop(0)
+    def step(self, thread):
+        rank, (action, at) = self.rank_of[thread], self.todo[thread].pop(0)
+        if action == "start":
+            self.todo.append([("issue", at), ("wait", at)])
+            self.rank_of.append(rank)
         op = self.job.programs[rank][at] if action == "issue" else None
         if op and op.name == "crash":
             self.todo[rank].clear()
@@ -161,7 +198,9 @@ torch.set_default_device(rank)
 
 def source(job, whims="def pause(): pass"):
     """The same job for real ranks. A line of its own for each event, marked where the fault touches it."""
-    lines = [f"groups = [None, *map(dist.new_group, {[list(each) for each in job.groups[1:]]})]"]
+    probed = {op.group for program in job.programs for op in program if op.probes}
+    made = [(list(each), 1 if at in probed else 1800) for at, each in enumerate(job.groups)][1:]
+    lines = [f"groups = [None, *(dist.new_group(ranks, timedelta(seconds=limit)) for ranks, limit in {made})]"]
     lines.append(
         "def issue(name, group, other, count, dtype, delay):\n"
         "    data, group = torch.zeros(count, dtype=getattr(torch, dtype)), groups[group]\n"
@@ -178,9 +217,14 @@ def source(job, whims="def pause(): pass"):
     ]
     plans = [[(action, at, vars(program[at])) for action, at in schedule(program)] for program in job.programs]
     lines.append(
-        f"works = {{}}\nfor action, at, op in {plans}[rank]:\n"
-        "    pause()\n    if action == 'wait':\n        works[at] and works[at].wait()\n    else:\n"
+        "def run(op, sleep=0):\n    time.sleep(sleep)\n    try:\n"
         "        call = issue(op['name'], op['group'], op['other'], op['count'], op['dtype'], op['delay'])\n"
-        "        works[at] = globals()[f\"event_{op['event']}\"](*call)"
+        "        return globals()[f\"event_{op['event']}\"](*call)\n"
+        "    except RuntimeError if op['probes'] else ():\n        return None\n"
+        f"works, threads = {{}}, []\nfor action, at, op in {plans}[rank]:\n"
+        "    pause()\n    if action == 'wait':\n        works[at] and works[at].wait()\n"
+        "    elif action == 'start':\n        threads.append(threading.Thread(target=run, args=(op, 0.8)))\n"
+        "        threads[-1].start()\n    else:\n        works[at] = run(op)\n"
+        "[each.join() for each in threads]"
     )
     return "\n".join([whims, lines[0], "dist.barrier()", *lines[1:]]) + "\n"

@@ -176,6 +176,65 @@ PROGRAMS = {
         MISSING,
         "on every rank or on none",
     ),
+    "evaluation-on-one-rank-between-epochs": Program(
+        """
+        model = DDP(nn.Linear(1, 1))
+        for epoch in range(2):
+            for batch in torch.utils.data.DataLoader(torch.randn(3, 1) + rank):
+                model(batch).backward()
+            if rank == 0:
+                dist.broadcast(torch.ones(5), 0)  # <-
+        """,
+        MISSING,
+        "guard only what uses its result",
+    ),
+    "extra-batch-before-a-conditional-collective": Program(
+        """
+        model = DDP(nn.Linear(1, 1))
+        for epoch in range(2):
+            for batch in torch.utils.data.DataLoader(torch.randn(3 + rank, 1) + rank):
+                model(batch).backward()  # <-
+            if size > 1:
+                dist.broadcast(torch.ones(5), 0)
+        """,
+        MISSING,
+        "the same number of steps",
+    ),
+    "batch-skipped-in-a-model-with-buffers": Program(
+        """
+        model = DDP(nn.BatchNorm1d(2))
+        for batch in [torch.randn(3, 2) + rank for _ in range(4 - rank)]:
+            model(batch).sum().backward()  # <-
+        dist.barrier()
+        """,
+        MISSING,
+        "the same number of steps",
+    ),
+    "async-that-nobody-answers": Program(
+        "if rank == 0:\n    dist.all_reduce(torch.ones(1), async_op=True)  # <-\nos._exit(0)", MISSING, blamed=[1]
+    ),
+    "own-connection-error": Program(
+        "if rank == 1:\n    raise RuntimeError('Connection reset by peer')  # <-\ndist.barrier()",
+        "rank-crash",
+        blamed=[1],
+    ),
+    "own-connection-breaks": Program(
+        """
+        import socket, struct
+        if rank == 1:
+            server = socket.create_server(("127.0.0.1", 0))
+            client, (served, _) = socket.create_connection(server.getsockname()), server.accept()
+            served.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0)), served.close()
+            client.recv(1)  # <-
+        dist.barrier()
+        """,
+        "rank-crash",
+        "ConnectionResetError",
+        blamed=[1],
+    ),
+    "own-words-about-devices": Program(
+        "assert rank, 'Expected all tensors to be on the same device'  # <-\ndist.barrier()", "rank-crash"
+    ),
     "ddp-unused-parameter": Program(
         """
         net = nn.Linear(1, 1)
@@ -360,6 +419,31 @@ PROGRAMS = {
         """,
         MISMATCH,
         "`metrics['error']`",
+    ),
+    "metrics-of-two-lines-in-another-order": Program(
+        """
+        from torchmetrics import SumMetric
+        loss = SumMetric()
+        error = SumMetric()
+        for metric in [loss, error][:: 1 - 2 * rank]:
+            metric.update(1.0)
+            metric.compute()  # <-
+        """,
+        MISMATCH,
+        "the same order",
+    ),
+    "one-metric-under-other-names": Program(
+        """
+        from torchmetrics import SumMetric
+        if rank == 0:
+            held = {"best": SumMetric()}
+        else:
+            held = {"latest": SumMetric()}
+        alias = {f"of rank {rank}": SumMetric()}
+        for metric in [*held.values(), *alias.values()]:
+            metric.update(1.0)
+            metric.compute()
+        """
     ),
     "key-logged-on-one-rank": lightning(
         """

@@ -79,8 +79,9 @@ def check(program, outcome, file):
     assert not outcome["gaps"], (outcome["gaps"], shown)
     assert [finding["code"] for finding in findings] == [program.code] * bool(program.code), shown
     if program.code is None:
-        assert outcome["status"] == 0, shown
-        assert program.says in " ".join(outcome["notices"]), outcome["notices"]
+        assert (outcome["status"], outcome["stopped"]) == (0, ""), shown
+        notices = [each for each in outcome["notices"] if "ran eagerly" not in each]  # of a table on virtual GPUs
+        assert program.says in " ".join(notices) if program.says else not notices, notices
         return
     first = findings[0]
     assert program.blamed in (None, first["blamed"]), shown

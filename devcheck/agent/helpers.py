@@ -15,6 +15,7 @@ from .threads import Ticket, process
 HARMLESS = (
     # progress bars
     "tqdm._monitor rich.live rich.progress "
+    "lightning.pytorch.callbacks.progress pytorch_lightning.callbacks.progress "
     # DataLoader
     "multiprocessing.queues multiprocessing.resource_sharer torch.utils.data._utils.pin_memory "
     # frameworks

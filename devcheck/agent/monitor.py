@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import _thread
+import contextlib
 import os
 import signal
 import sys
@@ -57,12 +58,12 @@ def _run(stopping: threading.Event, done: threading.Event) -> None:
 @contained
 def _watch(stopping: threading.Event) -> None:
     beat, last_position, since, was_waiting = 0, None, time.monotonic(), False
-    clock, cpu = time.monotonic(), time.process_time()
+    clock, cpu = time.monotonic(), _backend_time()
     is_remote = identity.system() != os.environ.get("DEVCHECK_SYSTEM", identity.system())
     idleness = _Idleness()
     while not stopping.wait(TICK_S):
         beat += 1
-        now, used = time.monotonic(), time.process_time()
+        now, used = time.monotonic(), _backend_time()
         busy = used - cpu > BUSY_SHARE * (now - clock)
         clock, cpu = now, used
         position = _position()
@@ -98,6 +99,16 @@ def _watch(stopping: threading.Event) -> None:
         if waiting and not was_waiting:
             flushing.flush_output()
         was_waiting = waiting
+
+
+def _backend_time() -> float:
+    """The CPU time of the main thread and of native ones. Python's other threads move no collective's data."""
+    seconds = time.process_time() - time.thread_time()
+    for thread in threading.enumerate():
+        if thread is not threading.main_thread() and thread.native_id:
+            with contextlib.suppress(OSError):  # `pthread_getcpuclockid` would crash on a thread that has ended
+                seconds -= time.clock_gettime(~thread.native_id << 3 | 6)
+    return seconds
 
 
 def start_segment_if_full() -> None:

@@ -22,4 +22,9 @@ def is_caught(job: Job, failed: Process, time: float) -> bool:
 def is_tried_again(job: Job, world: World, failed: Process, time: float) -> bool:
     """Whether the same program has made a new world since the failure."""
     later = (each for each in job.worlds if each is not world and each.began.get(failed.node, time) > time)
-    return any(program_of(next(iter(each.ranks.values()))) == program_of(failed) for each in later)
+    return any(_script(job, next(iter(each.ranks.values()))) == _script(job, failed) for each in later)
+
+
+def _script(job: Job, process: Process) -> str:
+    """A child of `multiprocessing` runs its parent's."""
+    return next(filter(None, map(program_of, [process, *job.ancestors(process)])), "")

@@ -110,7 +110,9 @@ def _named_values(text: str) -> Iterator[Span]:
     for name in _NAME.finditer(text):
         if name.start() < end or not (kind := named(name[0])) or not (link := _LINK.match(text, name.end())):
             continue
-        start, kind = link.end(), kind if _gives_value(name, link) else Named.MAYBE
+        if not _gives_value(name, link):
+            kind = Named.MAYBE if kind is Named.YES else Named.NEARBY
+        start = link.end()
         pattern = re.compile(rf"(?:(?!{re.escape(link['quote'])})\\?[^\n])*") if link["quote"] else _BARE_VALUE
         value = text[start : _end(pattern, text, start, start + JUDGED_CHARACTERS)]
         if link["quote"]:

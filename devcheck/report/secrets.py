@@ -11,9 +11,10 @@ class Named(IntEnum):
     """Whether a name is a secret's."""
 
     NO = 0
-    MAYBE = 1  # such as `key`, which is a secret only if its value looks generated
-    LIKELY = 2  # such as `ACME_TOKEN`, which is one unless its value is short or an identifier
-    YES = 3
+    NEARBY = 1  # such as `key` in a sentence: the next word is a secret only if it looks generated
+    MAYBE = 2  # such as `key`: its value is one if it looks generated, or like a passphrase
+    LIKELY = 3  # such as `ACME_TOKEN`, which is one unless its value is short or an identifier
+    YES = 4
 
 
 def _set(words: str) -> frozenset[str]:
@@ -84,7 +85,8 @@ def can_be_secret(value: str, name: Named) -> bool:
         return True
     if "://" in value:  # the parts of a URL are judged one by one
         return False
-    return any(map(_looks_generated, re.findall(r"[A-Za-z0-9]{8,}", value))) or bool(_PASSPHRASE.fullmatch(value))
+    is_passphrase = name is not Named.NEARBY and bool(_PASSPHRASE.fullmatch(value))
+    return is_passphrase or any(map(_looks_generated, re.findall(r"[A-Za-z0-9]{8,}", value)))
 
 
 def looks_random(text: str) -> bool:

@@ -15,6 +15,7 @@ from devcheck.diagnosis.job import Job
 from devcheck.diagnosis.source import Sources
 from devcheck.diagnosis.verdict import diagnose
 
+PARENT = 1
 HANGS = {"missing-collective", "collective-mismatch", "deadlock"}
 CODES = {"drop": HANGS, "swap": HANGS, "crash": {"rank-crash"}}
 
@@ -24,15 +25,29 @@ class Watched:
 
     def __init__(self, program):
         self.simulator, self.job, self.tickets, self.lanes = generated.Simulator(program), Job(), {}, {}
-        size = len(program.programs)
-        self.ranks = [self.job.add(r.ProcessRecord(pid=rank + 1)) for rank in range(size)]
-        for rank, process in enumerate(self.ranks):
-            groups = [r.GroupRecord(at, str(at or "world"), each, "gloo") for at, each in enumerate(program.groups)]
-            self.job.read(process, [r.WorldRecord(rank, size, "", "port 1"), *groups, r.JoinedRecord()])
+        self.job.add(r.ProcessRecord(pid=PARENT, program=("train.py",)))
+        if program.retried:
+            for rank, process in enumerate(self.start_ranks(program, attempt=1)):
+                self.job.read(process, [r.CrashRecord(r.Failure("MemoryError", "", (), ""), 1.5)] * (rank == 0))
+                self.job.ended("", r.EndedRecord(process.pid, 1.6, -15 if rank else 1))
+        self.ranks = self.start_ranks(program, attempt=2)
 
-    def step(self, rank):
-        at = self.simulator.todo[rank][0][1]
-        action, op = self.simulator.step(rank)
+    def start_ranks(self, program, attempt):
+        size, probed = len(program.programs), {op.group for each in program.programs for op in each if op.probes}
+        ranks = [self.job.add(r.ProcessRecord(10 * attempt + rank, attempt, PARENT)) for rank in range(size)]
+        for rank, process in enumerate(ranks):
+            groups = [
+                r.GroupRecord(at, str(at or "world"), each, "gloo", 1 if at in probed else None)
+                for at, each in enumerate(program.groups)
+            ]
+            self.job.read(process, [r.WorldRecord(rank, size, "", "port 1", attempt), *groups, r.JoinedRecord()])
+        return ranks
+
+    def step(self, thread):
+        rank, at = self.simulator.rank_of[thread], self.simulator.todo[thread][0][1]
+        if self.simulator.is_probing(thread):
+            self.job.read(self.ranks[rank], [r.FailedRecord([self.tickets[rank, at]], "Timed out waiting 1000ms")])
+        action, op = self.simulator.step(thread)
         frames = (r.Frame("train.py", op.event + 1, "event"),) if op else ()
         if action == "exit":
             self.job.read(self.ranks[rank], [r.ExitRecord(0)])
@@ -55,11 +70,14 @@ class Watched:
 
     def verdicts(self, order):
         """One after every step. A rank shows as waiting whenever a wait is next, even one that is about to end."""
-        while runnable := [rank for rank in range(len(self.ranks)) if self.simulator.can_step(rank)]:
+        while runnable := [each for each in range(len(self.simulator.todo)) if self.simulator.can_step(each)]:
             self.step(order.choice(runnable))
-            for rank, (process, todo) in enumerate(zip(self.ranks, self.simulator.todo, strict=True)):
-                waits = [r.Wait([self.tickets[rank, todo[0][1]]])] if todo and todo[0][0] == "wait" else []
-                self.job.observe(process, r.State(0, process.operations, waits=waits))
+            for rank, process in enumerate(self.ranks):
+                upcoming = {each: self.simulator.todo[each][0] for each in self.simulator.threads_of(rank)}
+                waiting = {each: at for each, (action, at) in upcoming.items() if action == "wait"}
+                waits = [r.Wait([self.tickets[rank, at]], main=each == rank) for each, at in waiting.items()]
+                helpers = ["another thread" for each in upcoming.keys() - waiting.keys() - {rank}]
+                self.job.observe(process, r.State(0, process.operations, waits=waits, helpers=helpers))
             yield diagnose(self.job, Sources())
 
 
@@ -69,6 +87,16 @@ def test_a_correct_program_gets_no_finding_at_any_moment(program, seed):
     watched = Watched(program)
     assert not any(verdict.conclusions or verdict.standstills for verdict in watched.verdicts(random.Random(seed)))
     assert not watched.simulator.went_wrong()
+
+
+@examples("DEVCHECK_EXAMPLES", 300)
+@given(generated.resilient_jobs(), st.integers())
+def test_a_program_with_threads_caught_timeouts_and_retries_is_never_stopped_and_ends_clean(program, seed):
+    watched = Watched(program)
+    for verdict in watched.verdicts(random.Random(seed)):
+        assert all(each.undoable for each in verdict.standstills.values())
+        assert all(each.rests_on_waits for each in verdict.conclusions)  # which is withdrawn when the wait ends
+    assert not watched.simulator.went_wrong() and not diagnose(watched.job, Sources(), status=0).conclusions
 
 
 @examples("DEVCHECK_EXAMPLES", 300)
@@ -115,3 +143,10 @@ def test_generated_programs_as_real_processes(tmp_path):
             right = program.fault == "swap" and outcome["status"] == 0
         wrong += [] if right else [(name, program, findings)]
     assert not wrong
+
+
+def test_generated_programs_with_threads_and_caught_timeouts_as_real_processes(tmp_path):
+    drawn = generated.some("DEVCHECK_REAL_EXAMPLES", 8, generated.resilient_jobs())
+    table = {f"job-{at}": Program(generated.source(each), ranks=len(each.programs)) for at, each in enumerate(drawn)}
+    outcomes = [(each["status"], each["stopped"], each["findings"]) for each, _ in run_table(table, tmp_path).values()]
+    assert outcomes == [(0, "", [])] * len(drawn)

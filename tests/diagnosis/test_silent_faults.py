@@ -261,7 +261,101 @@ PROGRAMS = {
         train(model, sgd(), batch=accumulate)
         """
     ),
-    "local-sgd-under-no-sync": ddp("model = DDP(net)\nwith model.no_sync():\n    train(model, sgd())"),
+    "always-under-no-sync": ddp("model = DDP(net)\nwith model.no_sync():\n    train(model, sgd())", DIVERGENCE),
+    "bypassed-beside-an-unrelated-all-reduce": ddp(
+        "model = DDP(net)\ntrain(net, sgd(), after=lambda step: dist.all_reduce(torch.ones(4, 4)))", DIVERGENCE
+    ),
+    "bypassed-for-a-single-step": ddp("model = DDP(net)\ntrain(net, sgd(), 1)", DIVERGENCE, "bypassed"),
+    "bypassed-and-then-one-checkpoint-is-loaded": ddp(
+        """
+        model = DDP(net)
+        train(net, sgd())
+        rank or torch.save(net.state_dict(), "best.pt")
+        dist.barrier()
+        net.load_state_dict(torch.load("best.pt"))
+        """,
+        DIVERGENCE,
+    ),
+    "hook-that-reduces-nothing": ddp(
+        """
+        def keep(state, bucket):
+            future = torch.futures.Future()
+            future.set_result(bucket.buffer())
+            return future
+        model = DDP(net)
+        model.register_comm_hook(None, keep)
+        train(model, sgd())
+        """,
+        DIVERGENCE,
+        "gradient differs",
+    ),
+    "apart-after-join": ddp(
+        "model = DDP(net)\nwith model.join():\n    train(model, optimizer := sgd(), 3 + rank)\n"
+        "optimizer.state.clear()\ntrain(net, optimizer)",
+        DIVERGENCE,
+        "bypassed",
+    ),
+    "apart-after-the-last-sample-in-a-model-that-is-freed": ddp(
+        """
+        def main():
+            model = DDP(nn.Linear(4, 1))
+            optimizer = torch.optim.SGD(model.parameters(), 0.01)
+            train(model, optimizer, 30, after=lambda step: step == 27 and optimizer.param_groups[0].update(lr=rank))
+        main()
+        """,
+        DIVERGENCE,
+        "still agreed after step 25",
+    ),
+    "changed-on-one-rank-after-training": ddp(
+        "model = DDP(net)\ntrain(model, sgd(), 30)\nrank or [each.data.zero_() for each in net.parameters()]"
+    ),
+    "averaged-once-at-the-end-of-a-function": ddp(
+        """
+        def main():
+            model = DDP(nn.Linear(4, 1))
+            train(model.module, torch.optim.SGD(model.parameters(), 0.01))
+            [dist.all_reduce(each.data) for each in model.parameters()]
+        main()
+        """,
+    ),
+    "noise-that-each-step-takes-back": ddp(
+        """
+        model, optimizer = DDP(net), sgd()
+        for step in range(4):
+            clean = net[0].weight.data.clone()
+            net[0].weight.data.add_(torch.randn(4, 4))
+            optimizer.step(lambda: (model(torch.randn(4)).backward(), net[0].weight.data.copy_(clean)))
+        """
+    ),
+    "same-inputs-and-own-targets": ddp(
+        """
+        model, shared = DDP(net), torch.Generator().manual_seed(0)
+        for points in torch.utils.data.DataLoader(torch.rand(12, 4, generator=shared), 3):
+            (model(points) - torch.randn(3, 1)).square().mean().backward()
+        """
+    ),
+    "same-batches-with-dropout": ddp(
+        """
+        model = DDP(nn.Sequential(nn.Dropout(), net))
+        for batch in torch.utils.data.DataLoader(torch.arange(64.0).view(16, 4), 4):
+            model(batch).mean().backward()  # <-
+        """,
+        DUPLICATE,
+    ),
+    "own-texts-and-a-shared-tensor": ddp(
+        """
+        net.register_forward_pre_hook(lambda module, inputs: inputs[0])
+        model = DDP(net)
+        for step in range(4):
+            model(torch.ones(4) * step, [f"sentence {step} of rank {rank}"]).backward()
+        """
+    ),
+    "plateau-of-each-ranks-own-head": ddp(
+        """
+        plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(torch.optim.SGD(nn.Linear(1, 1).parameters()))
+        train(DDP(net), sgd(), after=lambda step: plateau.step(rank))
+        """
+    ),
     "local-sgd-by-hand": ddp(
         """
         def average(step):

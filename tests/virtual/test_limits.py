@@ -73,3 +73,18 @@ def test_a_gpu_tensor_stays_one_in_a_spawned_process():
             torch.multiprocessing.spawn(show, (torch.ones(1, device=1),))
     """)
     assert watch("python", "train.py", options=VIRTUAL).stdout == "cuda:1\n"
+
+
+def test_a_scripts_own_check_for_a_gpu_tensor_is_its_own_fault():
+    script("def kernel(x):\n    assert x.is_cuda, 'x must be a CUDA tensor'  # <-\nkernel(torch.ones(1))")
+    done = watch("python", "train.py", options=VIRTUAL)
+    done.assert_blames("rank-crash")
+    assert done.status == 1 and "devcheck's limit" not in done.stderr
+
+
+def test_a_limit_hides_no_finding_that_came_before_it():
+    mismatch = "dist.all_reduce(torch.ones(2, device=rank, dtype=[torch.int32, torch.float32][rank]))  # <-\n"
+    forking_script(f"torch.cuda.set_device(rank)\n{mismatch}dist.barrier()\ntorch.cuda.CUDAGraph()", backend="gloo")
+    done = watch("python", "train.py", options=VIRTUAL)
+    done.assert_blames("collective-mismatch")
+    assert done.status == 1 and len(done.codes) == 1 and "this is devcheck's limit" in done.stderr
