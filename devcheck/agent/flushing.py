@@ -8,19 +8,13 @@ import io
 import os
 import sys
 
-from .journal import journal
-
-REQUEST = ".flush"  # devcheck makes this file beside the records, and kills the rank once it is gone
-
 
 def flush_output() -> None:
     with contextlib.suppress(OSError, ValueError, AttributeError):
         sys.__stdout__.flush()  # type: ignore[union-attr]
 
 
-def flush_files_if_asked() -> None:
-    if not os.path.exists(journal.stem + REQUEST):
-        return
+def flush_files() -> None:
     files = [
         each for each in gc.get_objects() if type(each) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
     ]
@@ -28,5 +22,3 @@ def flush_files_if_asked() -> None:
         with contextlib.suppress(OSError, ValueError):
             if os.path.isfile(f"/proc/self/fd/{file.fileno()}") and file.writable():  # a pipe may block
                 file.flush()
-    with contextlib.suppress(OSError):
-        os.unlink(journal.stem + REQUEST)

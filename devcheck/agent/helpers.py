@@ -27,7 +27,8 @@ HARMLESS = (
 ).split()
 _HARMLESS_PREFIXES = tuple(f"{name}." for name in HARMLESS)
 _POOLS = ("concurrent.futures.thread", "concurrent.futures.process", "multiprocessing.pool")
-_WAITING = ("threading", "queue", "selectors", "multiprocessing.connection", "multiprocessing.queues")
+_STARTING = ("threading", "sentry_sdk.integrations.threading")  # these start every thread
+_WAITING = ("queue", "selectors", "multiprocessing.connection", "multiprocessing.queues")
 
 
 def helpers(frames: dict[int, FrameType], awaited: Collection[Ticket]) -> list[str]:
@@ -44,7 +45,7 @@ def helpers(frames: dict[int, FrameType], awaited: Collection[Ticket]) -> list[s
 
 
 def _is_harmless(thread: threading.Thread | None, top: FrameType) -> bool:
-    frames = list(stacks.walk(top))[::-1]
+    frames = [frame for frame in stacks.walk(top) if stacks.owner(frame) != stacks.OWN][::-1]
     if any(stacks.owner(frame) == stacks.USER for frame in frames):
         return False
     modules = [stacks.module_of(frame) for frame in frames]
@@ -54,10 +55,10 @@ def _is_harmless(thread: threading.Thread | None, top: FrameType) -> bool:
         return _is_listed(_module_of_function(thread.function))
     if thread and thread in getattr(sys.modules.get("fsspec.asyn"), "iothread", ()):  # it serves other threads' calls
         return True
-    started_in = next((module for module in modules if module != "threading"), "")
+    started_in = next((module for module in modules if module not in _STARTING), "")
     if started_in not in _POOLS:
         return _is_listed(started_in)
-    task = next((module for module in modules if module not in (*_POOLS, *_WAITING)), None)
+    task = next((module for module in modules if module not in (*_POOLS, *_STARTING, *_WAITING)), None)
     return _is_listed(task) if task else not any(map(_has_work, frames))
 
 

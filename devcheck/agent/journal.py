@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 
 from . import identity
 from .descriptors import OwnFile
-from .segments import Segments
+from .segments import REQUEST_AT, Segments
 
 T = TypeVar("T")
 
@@ -114,13 +114,9 @@ class Journal:
                 except OSError as error:
                     self._give_up(error)
 
-    def measure_space(self) -> None:
-        if segments := self._segments:
-            segments.measure_space()
-
-    @property
     def is_full(self) -> bool:
-        return bool(self._segments and self._segments.is_full)
+        segments = self._segments
+        return bool(segments and segments.is_full())
 
     def start_segment(self, operations: int) -> None:
         """No operation may be issued meanwhile."""
@@ -152,6 +148,12 @@ class Journal:
             self._state_file = self._state_file or OwnFile(self.stem + ".now")
             content = encode(state)
             os.pwrite(self._state_file.fileno(), b"%08x%s\n" % (zlib.crc32(content), content), 0)
+
+    def is_asked_to_flush(self) -> bool:
+        """devcheck asks by writing a byte far behind the state. Looking for a name would cost a shared folder more."""
+        with contextlib.suppress(OSError):
+            return bool(self._state_file and os.pread(self._state_file.fileno(), 1, REQUEST_AT))
+        return False
 
     def sync(self) -> None:
         """For a devcheck that reads from another node."""

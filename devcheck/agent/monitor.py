@@ -60,7 +60,7 @@ def _watch(stopping: threading.Event) -> None:
     beat, last_position, since, was_waiting = 0, None, time.monotonic(), False
     clock, cpu = time.monotonic(), _backend_time()
     is_remote = identity.system() != os.environ.get("DEVCHECK_SYSTEM", identity.system())
-    idleness = _Idleness()
+    idleness, has_flushed = _Idleness(), False
     while not stopping.wait(TICK_S):
         beat += 1
         now, used = time.monotonic(), _backend_time()
@@ -84,18 +84,18 @@ def _watch(stopping: threading.Event) -> None:
             for observe in while_waiting:
                 observe([*launched, *(ticket for tickets in position[1] for ticket in tickets)])
         is_joining = still and _joined_child(_main_frame())
-        if waiting or is_joining:
-            flushing.flush_files_if_asked()
+        if (waiting or is_joining) and not has_flushed and journal.is_asked_to_flush():
+            flushing.flush_files()
+            has_flushed = True
         if waiting or was_waiting or is_due or is_joining:
             on_gpu.get("host", {})["since"] = since
             state = {**_state(waiting, busy), **on_gpu, "beat": beat, "operations": position[0], "time": now}
             if not waiting or _position() == position:  # or it has moved since the waits were read
-                journal.publish({**state, "still_s": now - since, "idle_s": idle_s})
+                journal.publish({**state, "still_s": now - since, "idle_s": idle_s, "has_flushed": has_flushed})
             if is_remote and is_due:
                 journal.sync()
         if is_due:
             gpus.survey(frame=_main_frame())
-            journal.measure_space()
         if waiting and not was_waiting:
             flushing.flush_output()
         was_waiting = waiting
@@ -112,7 +112,7 @@ def _backend_time() -> float:
 
 
 def start_segment_if_full() -> None:
-    if journal.is_full:
+    if journal.is_full():
         with process.issuing:
             journal.start_segment(process.operations)
 

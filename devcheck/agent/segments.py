@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import os
+import time
 
 from .descriptors import OwnFile
 
@@ -12,6 +13,8 @@ MOST_BYTES = 4 << 20  # of all segments together
 SEGMENT_BYTES = 1 << 20
 # With less free space than this, segments are small, and devcheck deletes each as soon as it has read it.
 AMPLE_BYTES, SMALL_SEGMENT_BYTES = 256 << 20, 16 << 10
+FASTEST_BYTES_PER_S = 4 << 30
+REQUEST_AT = 1 << 20  # in the file of the state, which is never that long
 
 
 def path_of(stem: str, number: int) -> str:
@@ -24,17 +27,20 @@ class Segments:
         self.file = OwnFile(path_of(stem, 0), os.O_APPEND)
         self._size = self._preamble = 0
         self._closed: collections.deque[tuple[str, int]] = collections.deque()  # paths and sizes, oldest first
-        self._free = 0
-        self.measure_space()
+        self._free, self._measure_at = AMPLE_BYTES, 0.0
 
-    def measure_space(self) -> None:
-        with contextlib.suppress(OSError):
-            disk = os.statvfs(self.file.fileno())
-            self._free = disk.f_bavail * disk.f_frsize if disk.f_blocks else AMPLE_BYTES
+    def _free_bytes(self) -> int:
+        """Measured again by the time that a fast writer could have filled the disk."""
+        if time.monotonic() >= self._measure_at:
+            with contextlib.suppress(OSError):
+                disk = os.statvfs(self.file.fileno())
+                self._free = disk.f_bavail * disk.f_frsize if disk.f_blocks else AMPLE_BYTES
+            self._measure_at = time.monotonic() + min(self._free / FASTEST_BYTES_PER_S, 60)
+        return self._free
 
-    @property
     def is_full(self) -> bool:
-        return self._size - self._preamble >= (SEGMENT_BYTES if self._free >= AMPLE_BYTES else SMALL_SEGMENT_BYTES)
+        written = self._size - self._preamble
+        return written >= SEGMENT_BYTES or (written >= SMALL_SEGMENT_BYTES and self._free_bytes() < AMPLE_BYTES)
 
     def write(self, lines: bytes) -> None:
         if os.write(self.file.fileno(), lines) < len(lines):
@@ -43,7 +49,6 @@ class Segments:
 
     def start_next(self, preamble: bytes, last_line: bytes) -> None:
         """The next segment exists before `last_line` sends a reader to it."""
-        self.measure_space()
         full = self.file
         self._closed.append((full.path, self._size))
         self.file = OwnFile(path_of(self._stem, self._number + 1), os.O_APPEND)
@@ -53,7 +58,7 @@ class Segments:
             os.write(full.fileno(), last_line)
         finally:
             full.close()
-        room = min(MOST_BYTES - SEGMENT_BYTES, self._free // 4)
+        room = min(MOST_BYTES - SEGMENT_BYTES, self._free_bytes() // 4)
         while len(self._closed) > 1 and sum(size for _, size in self._closed) > room:
             _remove(self._closed.popleft()[0])
 

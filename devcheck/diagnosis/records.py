@@ -421,6 +421,7 @@ class State(Struct):
     host: Host | None = None
     joining: int | None = None
     helpers: list[str] = []  # threads and servers that may still act
+    has_flushed: bool = False  # its files, as devcheck has asked
     idle_s: float = 0  # for so long it has done next to nothing
     steps: int = 0  # of optimizers, so far
     forwards: int = 0  # of data-parallel models in training, so far

@@ -147,7 +147,19 @@ def _sighting(taken: list[list[dict]]) -> Sighting:
     given = {each["name"]: str(each["repr"]) for frame in in_c10d for each in frame["locals"] or []}
     is_message = any(frame["name"] in ("send", "recv") for frame in in_c10d)
     peer = next((int(given[name]) for name in ("src", "dst") if is_message and given.get(name, "").isdecimal()), None)
-    return Sighting(stacks[-1], len(set(stacks)) == 1, peer, given.get("group", "None") != "None")
+    return Sighting(stacks[-1], len(set(stacks)) == 1, peer, _names_group(taken[-1], stacks[-1]))
+
+
+def _names_group(frames: list[dict], stack: Stack) -> bool:
+    """Whether the user's own call was given a group. torch's decorator still has the arguments as they were passed."""
+    users = Sighting(stack, still=True).users
+    below = frames[: stack.index(users[0])][-1:] if users else []
+    is_direct = any(frame["filename"].endswith(("c10d_logger.py", "distributed_c10d.py")) for frame in below)
+    return is_direct and any(
+        "ProcessGroup" in str(each["repr"])
+        for each in below[0]["locals"] or []
+        if each["arg"] or each["name"] in ("args", "kwargs")
+    )
 
 
 def _versions(frames: Stack) -> dict[str, str]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import psutil
 
-from ..agent.flushing import REQUEST
+from ..agent.segments import REQUEST_AT
 from . import tree
 from .journals import Journal
 
@@ -27,7 +27,7 @@ class UnfinishedWork:
         self._shared = {file.path for file in _open_files(psutil.Process())}  # such as a redirected stdout
         self._active_at = dict.fromkeys((each.stem for each in free), time.monotonic())
         self._last_file, self._written_at = "", 0.0
-        self._requests: list[Path] | None = None
+        self._asked: list[Journal] | None = None
         self._asked_at = 0.0
 
     def describe(self) -> str:
@@ -70,17 +70,16 @@ class UnfinishedWork:
 
     def is_flushed(self) -> bool:
         """Has the stuck ranks write out what Python still buffers for their files."""
-        if self._requests is None:
-            writing = [
-                each
-                for each in self._stuck
-                if each.handle and any(file.path not in self._shared for file in self._written_by(each.handle))
-            ]
-            self._requests, self._asked_at = [Path(each.stem + REQUEST) for each in writing], time.monotonic()
-            for request in self._requests:
-                with contextlib.suppress(OSError):
-                    request.touch(0o600)
-        return not any(map(Path.exists, self._requests)) or time.monotonic() - self._asked_at > FLUSHING_S
+        if self._asked is None:
+            self._asked, self._asked_at = list(filter(self._has_own_files, self._stuck)), time.monotonic()
+            for journal in self._asked:
+                with contextlib.suppress(OSError), open(journal.stem + ".now", "r+b") as file:
+                    os.pwrite(file.fileno(), b"!", REQUEST_AT)
+        done = (each.process and each.process.state and each.process.state.has_flushed for each in self._asked)
+        return all(done) or time.monotonic() - self._asked_at > FLUSHING_S
+
+    def _has_own_files(self, journal: Journal) -> bool:
+        return bool(journal.handle and {file.path for file in self._written_by(journal.handle)} - self._shared)
 
 
 def _open_files(process: psutil.Process) -> list[Any]:

@@ -49,7 +49,7 @@ def test_every_node_reaches_the_same_verdict_and_an_earlier_job_is_not_mixed_in(
     assert findings(0) == findings(1) and findings(0)[0]["code"] == "missing-collective"
     assert (findings(0)[0]["sites"][0]["ranks"], findings(0)[0]["sites"][0]["line"]) == ([3], *marked_lines("train.py"))
     healthy = [node.finish() for node in start("dist.barrier()\ndist.destroy_process_group()")]
-    assert [done.status for done in healthy] == [0, 0] and "no findings (4 ranks" in healthy[0].stderr
+    assert [done.status for done in healthy] == [0, 0] and "no findings; checked 4 ranks" in healthy[0].stderr
 
 
 def test_a_crash_on_one_node_is_the_cause_on_both(start):
@@ -123,7 +123,7 @@ def test_a_restart_that_only_one_node_counts_is_one_job_and_both_nodes_go_on_see
         done = [node.finish() for node in nodes]
         assert [[each["code"] for each in findings(node)] for node in (0, 1)] == [codes] * 2, done[0].stderr
         assert sorted(re.search(r"restarts (\d)", each.stdout)[1] for each in done) == ["0", "1"]
-        assert codes or all(each.status == status and "no findings (2 ranks" in each.stderr for each in done)
+        assert codes or all(each.status == status and "no findings; checked 2 ranks" in each.stderr for each in done)
         [Path(name).unlink(missing_ok=True) for name in ("failed", "store-False", "store-True")]
 
 
