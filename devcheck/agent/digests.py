@@ -140,10 +140,15 @@ def of_each(tensors: list[Any]) -> Callable[[], list[int]]:
 
 
 def glimpse(parameter: Any) -> Any:
-    """A copy of a few elements, on its own device. It is cheap enough to take at every step."""
-    step = parameter.numel() // GLIMPSED_ELEMENTS | 1
+    """A few elements, copied to the host. That is cheap enough for every step, and takes no memory on a GPU."""
     is_dense = parameter.is_contiguous() or torch._prims_common.is_non_overlapping_and_dense(parameter)
-    return torch.as_strided_copy(parameter, (parameter.numel() // step if is_dense else 1,), (step,))
+    count = min(parameter.numel() if is_dense else 1, GLIMPSED_ELEMENTS)
+    elements = parameter.as_strided((count,), (1,))
+    return readback.copy(elements) if elements.is_cuda else elements.clone()
+
+
+def of_glimpses(glimpses: list[Any]) -> Callable[[], list[int]]:
+    return lambda: [_digest(_bytes_of(each)) for each in glimpses]
 
 
 def of_number(value: Any) -> Callable[[], float] | None:

@@ -35,13 +35,20 @@ def helpers(frames: dict[int, FrameType], awaited: Collection[Ticket]) -> list[s
     """`frames` are those of the threads that do not wait in a collective. Each phrase follows "rank 0 has"."""
     threads = {thread.ident: thread for thread in threading.enumerate()}
     acting = [threads.get(ident) for ident, top in frames.items() if not _is_harmless(threads.get(ident), top)]
-    found = [f"another thread, {thread.name}" if thread else "another thread" for thread in acting]
+    named = [thread for thread in acting if thread and not isinstance(thread, threading._DummyThread)]
+    found = [f"another thread, {thread.name}" for thread in named]
+    found += ["another thread"] * (len(acting) - len(named) > _threads_in_backward())
     rpc = sys.modules.get("torch.distributed.rpc.api")
     if rpc and rpc._is_current_rpc_agent_set():  # its threads have no Python frames until a request comes
         found.append("an RPC server")
     if any(set(tickets).isdisjoint(awaited) for tickets in list(process.callbacks.values())):
         found.append("a callback on a Future")
     return found
+
+
+def _threads_in_backward() -> int:
+    """On real GPUs a thread of autograd's runs the hooks, for the caller of `backward()`, who waits for it."""
+    return sum(state.backward is not None for state in list(process.threads.values())) * bool(process.stream_lanes)
 
 
 def _is_harmless(thread: threading.Thread | None, top: FrameType) -> bool:

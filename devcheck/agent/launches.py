@@ -92,6 +92,7 @@ class Observer:
             "launches": pending.launches,
             "host": {
                 "behind": pending.holding_up(awaited),
+                "behind_event": pending.holding_up(main.after_backward) if _times_last_step(main_frame) else [],
                 "launching": list(main.launching),
                 "in_backward": main.backward is not None,
                 "blocked_on": kind,
@@ -155,10 +156,19 @@ def _has_own_kernel(name: str, route: streams.Route) -> bool:
     return name == "nccl:coalesced" if route.is_batch else not name.endswith("_oop")
 
 
+def _innermost(top: FrameType | None) -> tuple[FrameType | None, tuple[str, str] | None]:
+    frame = next((each for each in stacks.walk(top) if stacks.owner(each) != stacks.OWN), None)
+    return frame, (stacks.module_of(frame), frame.f_code.co_name) if frame else None
+
+
+def _times_last_step(top: FrameType | None) -> bool:
+    """Before some forwards, DDP's logger waits for the events with which it has timed the last backward."""
+    return _innermost(top)[1] == ("torch.nn.parallel.distributed", "_pre_forward")
+
+
 def _synchronisation(top: FrameType | None, state: ThreadState) -> tuple[str, object]:
     """The kind of synchronisation that a thread's Python frames show, if any, and its stream or event."""
-    frame = next((each for each in stacks.walk(top) if stacks.owner(each) != stacks.OWN), None)
-    call = (stacks.module_of(frame), frame.f_code.co_name) if frame else None
+    frame, call = _innermost(top)
     if frame and call == ("torch.cuda.streams", "synchronize"):
         owner = frame.f_locals["self"]
         return "stream", owner.cuda_stream if isinstance(owner, torch.cuda.Stream) else streams.token_of(owner)

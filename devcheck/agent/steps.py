@@ -70,7 +70,7 @@ class Stepping:
                 names=list(parameters),
                 before=digests.of_each(list(parameters.values())),
                 glimpsed=[(name, count) for name, (count, _) in glimpses.items()],
-                glimpses=digests.of_each([elements for _, elements in glimpses.values()]),
+                glimpses=digests.of_glimpses([elements for _, elements in glimpses.values()]),
                 exchanged=process.new_elements - self._new_elements >= self._largest,
             )
 

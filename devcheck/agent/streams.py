@@ -63,6 +63,13 @@ def wait(tickets: Sequence[Ticket]) -> None:
         log.append((WAIT, current(), tuple(tickets)))
 
 
+@contained
+def record_point() -> object:
+    """A token for all that the current stream waits for now."""
+    log.append((RECORD, current(), token := object()))
+    return token
+
+
 def _mark(device: int, stream: int) -> int:
     number = next(_marker_numbers)
     slot = (device, number % MOST_MARKERS)

@@ -29,6 +29,7 @@ class ThreadState:
         self.launching: Sequence[Ticket] = ()  # the operations that it is handing to NCCL
         self.connecting: Sequence[Ticket] = ()  # those of them that need the peers' hosts first
         self.batch: Any = None  # between `_start_coalescing` and `_end_coalescing`
+        self.after_backward: object = None  # stands for its stream as DDP's last backward left it
         self.stream = 0  # its current CUDA stream
 
 

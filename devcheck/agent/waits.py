@@ -186,3 +186,5 @@ def _backward(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
         raise
     finally:
         state.backward, state.waiting = None, ()
+        if state.reducing and process.stream_lanes:
+            state.after_backward = streams.record_point()

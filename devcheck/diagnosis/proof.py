@@ -150,6 +150,8 @@ class Proof:
                 yield from kernels
             if host.blocked_on == "stream":
                 yield from (kernels[at] for at in host.behind)
+            if host.blocked_on == "event":
+                yield from (kernels[at] for at in host.behind_event)
 
     def _host_row(self, operation: Operation, connecting: bool, busy: bool) -> _Row:
         """A thread waits until the peers have issued theirs."""
@@ -168,6 +170,9 @@ class Proof:
         self._any([each.never_ends for each in kernel.after], kernel.never_starts)
         rows = [(operation, self._needed_row(operation)) for operation in kernel.operations]
         kernel.causes = [_Cause(row.condition, operation, row) for operation, row in rows]
+        if kernel.launch.observed:
+            rows = [(operation, self._orphaned_row(operation)) for operation in kernel.operations]
+            kernel.causes += [_Cause(row.condition, operation, row) for operation, row in rows]
         if kernel.launch.running:
             # NCCL may buffer what it sends. A kernel that runs and does not end waits for some peer that has not begun.
             awaiting = [(each, row) for each in kernel.operations if (row := self._unstarted_row(each)).never_comes]
@@ -180,6 +185,15 @@ class Proof:
         if key not in self._rows:
             never = {rank: self._never_runs(line, position, rank) for rank in indispensable(operation)}
             self._rows[key] = _Row(self._any([*never.values(), *[self._always] * _clashes(operation)]), never)
+        return self._rows[key]
+
+    def _orphaned_row(self, operation: Operation) -> _Row:
+        """A rank that has failed may have issued its part, and died before its GPU came to it."""
+        key = ("orphaned", role(operation))
+        if key not in self._rows:
+            peers = {rank: holder(self._job, operation.line.group.world, rank) for rank in indispensable(operation)}
+            never = {rank: self._always for rank, peer in peers.items() if peer and peer.end and peer.status}
+            self._rows[key] = _Row(self._any(list(never.values())), never)
         return self._rows[key]
 
     def _unstarted_row(self, operation: Operation) -> _Row:

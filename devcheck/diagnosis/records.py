@@ -396,7 +396,7 @@ class Launch(Struct):
     time: float = 0
 
 
-BlockedOn = Literal["", "stream", "device", "peers"]
+BlockedOn = Literal["", "stream", "event", "device", "peers"]
 
 
 class Host(Struct):
@@ -407,6 +407,7 @@ class Host(Struct):
     launching: list[Ticket] = []  # what it is handing to NCCL
     in_backward: bool = False
     blocked_on: BlockedOn = ""  # as its Python frames or its native stack show; empty if it may only be slow
+    behind_event: list[int] = []  # the launches that the event waits for, if it is known which one it would wait for
 
 
 class State(Struct):

@@ -17,6 +17,7 @@ _CALLS: dict[BlockedOn, tuple[str, ...]] = {  # the first that fits
     "device": ("cudaDeviceSynchronize", "cudaFree"),
     # A copy to the host waits for its stream, and so does a launch once the stream's queue is full.
     "stream": ("cudaStreamSynchronize", "cudaMemcpyAsync", "cudaLaunchKernel", "cuLaunchKernel", "cuLaunchKernelEx"),
+    "event": ("cudaEventSynchronize",),
     "peers": tuple(f"nccl{name}" for name in _NCCLS_CALLS.split()),
 }
 _SYSTEM = ("libc.", "libc-", "libpthread", "libstdc++")

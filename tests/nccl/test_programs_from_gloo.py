@@ -34,4 +34,7 @@ def outcomes(standin, tmp_path_factory):
 
 @pytest.mark.parametrize("name", MOVED)
 def test_a_program_gets_its_one_finding_or_none(outcomes, name):
-    check(MOVED[name], *outcomes[name])
+    outcome, file = outcomes[name]
+    # The stand-in's kernels compute nothing, so warnings about values mean nothing here.
+    errors = [each for each in outcome["findings"] if each["severity"] == "error"]
+    check(MOVED[name], {**outcome, "findings": errors}, file)

@@ -101,6 +101,17 @@ PROGRAMS = {
         "x = ones().requires_grad_(); x.register_hook(lambda grad: grad.cpu().cuda()); x.sum().backward()",
         "deadlock",
     ),
+    "peer-dies-with-its-part-still-queued": nccl(
+        """
+        if rank == 1:
+            kernel(20)
+        dist.all_reduce(ones())
+        if rank == 1:
+            os._exit(3)  # <-
+        """,
+        "rank-crash",
+        hangs=True,
+    ),
     # Order.
     "groups-in-opposite-order-on-one-stream": hang(
         "for group in groups[:: 1 - 2 * rank]:\n    dist.all_reduce(ones(), group=group)  # <-", "deadlock", groups=2

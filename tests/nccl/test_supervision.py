@@ -87,7 +87,7 @@ def test_ranks_whose_native_stacks_were_read_run_on_and_get_their_signals():
         [dist.barrier(each) for each in groups]
         signal.signal(signal.SIGUSR1, lambda *_: heard.append(1))
         dist.all_reduce(data, group=groups[rank], async_op=True)
-        print("ready", os.getpid(), flush=True)
+        os.write(1, b"ready %d\\n" % os.getpid())  # in one piece, as both ranks write at once
         while not heard:
             time.sleep(0.3)
         dist.all_reduce(data, group=groups[1 - rank], async_op=True)
