@@ -16,6 +16,7 @@ lint: $(VENV)/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 standin:
 	$(MAKE) $(CUDA_VENV)/.installed VENV=$(CUDA_VENV) TORCH="$(CUDA_TORCH)"

@@ -4,55 +4,73 @@ from collections.abc import Callable
 
 from measuring import ratios, seconds, show, spread
 
-from devcheck.diagnosis import coverage, timeline
-from devcheck.diagnosis import records as r
-from devcheck.diagnosis.job import Job
-from devcheck.diagnosis.source import Sources
-from devcheck.diagnosis.stalls import stall_finding
-from devcheck.diagnosis.verdict import diagnose
+from devcheck.checks.outcome import outcome_of
+from devcheck.checks.verdict import diagnose
+from devcheck.model.job import Job
+from devcheck.model.reading import Reader
+from devcheck.protocol.collectives import (
+    CallRecord,
+    CreationRecord,
+    FailedRecord,
+    GroupRecord,
+    JoinedRecord,
+    WorldRecord,
+)
+from devcheck.protocol.encoding import Record
+from devcheck.protocol.processes import CrashRecord, ExitRecord, ProcessRecord, VersionsRecord
+from devcheck.protocol.state import Host, Launch, State, Wait
+from devcheck.protocol.training import BatchRecord
+from devcheck.protocol.values import CallSite, Failure, Frame, Signature
 
-PER_NODE, ROWS = 8, 100
-FRAMES = (r.Frame("train.py", 1, "main"),)
-CLOSED = r.Failure("RuntimeError", "Connection closed by peer", FRAMES, "")
-Story = tuple[list[r.AnyRecord], r.State | None]  # of one rank
+PER_NODE, COLLECTIVES = 8, 100
+FRAMES = (Frame("train.py", 1, "main"),)
+CLOSED = Failure("RuntimeError", "Connection closed by peer", FRAMES, "")
+Records = list[Record | list[int]]
+Story = tuple[Records, State | None]  # of one rank
 
 
-def joining(rank: int, size: int) -> list[r.AnyRecord]:
+def joining(rank: int, size: int) -> Records:
     return [
-        r.WorldRecord(rank, size, "node0", "port 1"),
-        r.GroupRecord(0, "world", (), "nccl", 10),
-        r.CreationRecord(0, 0, "init_process_group", r.Spot(FRAMES)),
+        WorldRecord(rank, size, "node0", "port 1"),
+        GroupRecord(0, "world", (), "nccl", 10),
+        CreationRecord(0, 0, "init_process_group", CallSite(FRAMES)),
     ]
 
 
-def call(number: int, lane: int, operation: str, on_stream: bool = False, **more: int) -> list[r.AnyRecord]:
-    signature = r.Signature(operation, True, dtype="float32", item_bytes=4, shape=(4,), count=4, **more)
-    return [r.CallRecord(number, 0, lane, signature, r.Spot(FRAMES, operation), on_stream), number]
+def call(number: int, sequence: int, operation: str, on_stream: bool = False, **more: int) -> Records:
+    signature = Signature(operation, True, dtype="float32", item_bytes=4, shape=(4,), count=4, **more)
+    return [CallRecord(number, 0, sequence, signature, CallSite(FRAMES, operation), on_stream), [number]]
 
 
-def training(rank: int, size: int, on_stream: bool = False) -> list[r.AnyRecord]:
-    samples = [r.BatchRecord(0, "0 batches", count, FRAMES, rank * 4 + count) for count in range(4)]
-    return [*joining(rank, size), r.JoinedRecord(), *call(0, 1, "all_reduce", on_stream), *[0] * (ROWS - 1), *samples]
+def training(rank: int, size: int, on_stream: bool = False) -> Records:
+    samples = [BatchRecord(0, 0, "", count, FRAMES, rank * 4 + count) for count in range(4)]
+    return [
+        *joining(rank, size),
+        JoinedRecord(),
+        *call(0, 1, "all_reduce", on_stream),
+        [0] * (COLLECTIVES - 1),
+        *samples,
+    ]
 
 
-def waiting(records: list[r.AnyRecord], lane: int, position: int) -> Story:
-    return records, r.State(1, 0, still_s=5, waits=[r.Wait([(lane, position)])])
+def waiting(records: Records, sequence: int, position: int) -> Story:
+    return records, State(1, 0, still_s=5, waits=[Wait([(sequence, position)])])
 
 
 def half_have_joined(rank: int, size: int) -> Story:
-    return waiting(joining(rank, size), 0, 0) if rank % 2 else ([], r.State(1, 0))
+    return waiting(joining(rank, size), 0, 0) if rank % 2 else ([], State(1, 0))
 
 
 def running(rank: int, size: int) -> Story:
-    return training(rank, size), r.State(1, 0)
+    return training(rank, size), State(1, 0)
 
 
 def half_are_late(rank: int, size: int) -> Story:
-    return waiting([*training(rank, size), 0], 1, ROWS) if rank % 2 else running(rank, size)
+    return waiting([*training(rank, size), [0]], 1, COLLECTIVES) if rank % 2 else running(rank, size)
 
 
 def half_have_exited(rank: int, size: int) -> Story:
-    return half_are_late(rank, size) if rank % 2 else ([*training(rank, size), r.ExitRecord(1)], None)
+    return half_are_late(rank, size) if rank % 2 else ([*training(rank, size), ExitRecord(1)], None)
 
 
 def ring_of_receives(rank: int, size: int) -> Story:
@@ -65,27 +83,27 @@ def chain_behind_a_slow_rank(rank: int, size: int) -> Story:
 
 def mismatch_on_nccl(rank: int, size: int) -> Story:
     records = [*training(rank, size, True), *call(1, 1, "all_gather" if rank % 2 else "all_reduce", True)]
-    return records, r.State(
-        1, 0, time=5, launches=[r.Launch([(1, ROWS)], [], True)], host=r.Host(0, [0], [], False, "stream")
+    return records, State(
+        1, 0, time=5, launches=[Launch([(1, COLLECTIVES)], [], True)], host=Host(0, [0], [], False, "stream")
     )
 
 
 def one_has_crashed(rank: int, size: int) -> Story:
     if rank == 1:
-        return [*training(rank, size), r.CrashRecord(r.Failure("KeyError", "", FRAMES, ""), 1), r.ExitRecord(1)], None
-    fallout = [0, r.FailedRecord([(1, ROWS)], CLOSED.message, 2), r.CrashRecord(CLOSED, 2), r.ExitRecord(2)]
+        return [*training(rank, size), CrashRecord(Failure("KeyError", "", FRAMES, ""), 1), ExitRecord(1)], None
+    fallout = [[0], FailedRecord([(1, COLLECTIVES)], CLOSED.message, 2), CrashRecord(CLOSED, 2), ExitRecord(2)]
     return [*training(rank, size), *fallout], None
 
 
 def half_have_timed_out(rank: int, size: int) -> Story:
-    failure = r.Failure("RuntimeError", "Timed out waiting 10000ms", FRAMES, "")
-    ending = [0, r.FailedRecord([(1, ROWS)], failure.message, 2), r.CrashRecord(failure, 2), r.ExitRecord(2)]
+    failure = Failure("RuntimeError", "Timed out waiting 10000ms", FRAMES, "")
+    ending = [[0], FailedRecord([(1, COLLECTIVES)], failure.message, 2), CrashRecord(failure, 2), ExitRecord(2)]
     return ([*training(rank, size), *ending], None) if rank % 2 else running(rank, size)
 
 
 def each_makes_only_its_own_group(rank: int, size: int) -> Story:
-    pair = r.GroupRecord(1, "1", (rank // 2 * 2, rank // 2 * 2 + 1), "gloo")
-    return waiting([*training(rank, size), pair, r.CreationRecord(1, 2, "new_group", r.Spot(FRAMES))], 2, 0)
+    pair = GroupRecord(1, "1", (rank // 2 * 2, rank // 2 * 2 + 1), "gloo")
+    return waiting([*training(rank, size), pair, CreationRecord(1, 2, "new_group", CallSite(FRAMES))], 2, 0)
 
 
 PHASES = [half_have_joined, running, half_are_late, half_have_exited, ring_of_receives, chain_behind_a_slow_rank]
@@ -96,7 +114,7 @@ def diagnosis_seconds(phase: Callable[[int, int], Story], size: int) -> float:
     stories = [phase(rank, size) for rank in range(size)]
 
     def read_and_diagnose() -> None:
-        job, sources = Job(), Sources()
+        reader = Reader(job := Job())
         for rank, (records, state) in enumerate(stories):
             places = {
                 "RANK": rank,
@@ -104,15 +122,13 @@ def diagnosis_seconds(phase: Callable[[int, int], Story], size: int) -> float:
                 "LOCAL_WORLD_SIZE": PER_NODE,
                 "TORCHELASTIC_RUN_ID": 1,
             }
-            header = r.ProcessRecord(rank + 2, parent=1, seat={name: str(value) for name, value in places.items()})
-            process = job.add(header, f"node{rank // PER_NODE}")
-            job.read(process, [r.VersionsRecord({}), *records])
+            header = ProcessRecord(rank + 2, parent=1, environment={name: str(value) for name, value in places.items()})
+            process = reader.add(header, f"node{rank // PER_NODE}")
+            reader.read(process, [VersionsRecord({}), *records])
             if state:
                 state.operations = process.operations
-                job.observe(process, state)
-        conclusions = diagnose(job, sources).conclusions
-        stall_finding(job, 1, sources), coverage.gaps(job, []), coverage.remote_ranks(job)
-        timeline.timeline(job, conclusions, sources), timeline.waits(job, conclusions, sources)
+                reader.observe(process, state)
+        outcome_of(job, diagnose(job, stall_after_s=1).conclusions)
 
     return seconds(read_and_diagnose)
 

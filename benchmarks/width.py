@@ -6,17 +6,18 @@ from pathlib import Path
 
 from measuring import PROGRAMS, output, seconds, show, spread, torchrun
 
-from devcheck.diagnosis.job import Job
-from devcheck.diagnosis.records import State
-from devcheck.diagnosis.source import Sources
-from devcheck.diagnosis.verdict import diagnose
+from devcheck.checks.verdict import diagnose
+from devcheck.model.job import Job
+from devcheck.model.reading import Reader
+from devcheck.protocol.state import State
 from devcheck.report.diagnostic import render
-from devcheck.supervisor.journals import Journal, read_state
+from devcheck.sources.decoding import read_state
+from devcheck.sources.journal import Journal
 
 
 def widen(records: Path, ranks: int) -> list[tuple[Path, State]]:
     real = {
-        json.loads(text.partition("\n")[0])["seat"].get("RANK"): (text, path)
+        json.loads(text.partition("\n")[0])["environment"].get("RANK"): (text, path)
         for path in records.glob("*.jsonl")
         if (text := path.read_text())
     }
@@ -31,13 +32,13 @@ def widen(records: Path, ranks: int) -> list[tuple[Path, State]]:
 
 
 def verdict(copies: list[tuple[Path, State]]) -> str:
-    job = Job()
+    reader = Reader(job := Job())
     for path, state in copies:
         journal = Journal(path.stem)
         with path.open("rb") as file:
-            journal.read(file, job)
-        job.observe(journal.process, state)
-    return render(diagnose(job, Sources()).conclusions[0].finding).plain
+            journal.read(file, reader)
+        reader.observe(journal.process, state)
+    return render(diagnose(job).conclusions[0].finding).plain
 
 
 def main() -> None:

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 from support import PRELUDE, devcheck, marked_lines
 
-from devcheck.diagnosis.job import Job
-from devcheck.diagnosis.source import Sources
-from devcheck.diagnosis.verdict import diagnose
-from devcheck.supervisor.journals import Journal
+from devcheck.checks.verdict import diagnose
+from devcheck.model.job import Job
+from devcheck.model.reading import Reader
+from devcheck.sources.journal import Journal
 
 
 @dataclass
@@ -65,9 +65,10 @@ def replayed_worlds(file):
     worlds = set()
     for order in (turns, turns[::-1], itertools.zip_longest(*turns)):
         job, journals = Job(), {stem: Journal(stem) for stem in texts}
+        reader = Reader(job)
         for stem, end in filter(None, itertools.chain(*order)):
-            journals[stem].read(io.BytesIO(texts[stem]), job, end)
-            diagnose(job, Sources())
+            journals[stem].read(io.BytesIO(texts[stem]), reader, end)
+            diagnose(job)
         worlds.add(tuple(sorted(tuple(sorted(world.ranks)) for world in job.worlds)))
     return worlds
 

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import dataclasses
 import dis
 import re
 import sys
 import traceback
 from typing import Any
 
-from . import placement, stacks
-from .journal import contained
+from ..frameworks.ownership import USER
+from ..protocol.values import Failure, Frame, Origin
+from . import hooks, stacks
 from .patching import before
+from .writing.journal import contained
 
 MOST_MESSAGE, MOST_TRACEBACK = 2_000, 20_000
 _PLAIN = (str, bytes, int, float, bool, type(None))
 
-_from_replicas: dict[str, dict[str, Any]] = {}
+_from_replicas: dict[str, Failure] = {}
 
 
 def chain(error: BaseException | None) -> list[BaseException]:
@@ -42,8 +45,7 @@ def _is_plain(error: BaseException) -> bool:
     return all(type(each) in _PLAIN for each in error.args) and not (code and stacks.is_users_file(code.co_filename))
 
 
-def origin(error: BaseException) -> str:
-    """Who wrote the message: the `program`, another Python `package`, `torch`, or `native` code."""
+def origin(error: BaseException) -> Origin:
     if type(error).__module__.startswith("torch"):
         return "torch"
     trace = error.__traceback__
@@ -51,7 +53,7 @@ def origin(error: BaseException) -> str:
         trace = trace.tb_next
     if trace is None or dis.opname[trace.tb_frame.f_code.co_code[trace.tb_lasti]] != "RAISE_VARARGS":
         return "native"
-    if stacks.owner(trace.tb_frame) == stacks.USER:
+    if stacks.owner(trace.tb_frame) == USER:
         return "program"
     module = stacks.module_of(trace.tb_frame)
     if module == "torch._utils":  # it raises again what a DataLoader's worker or a replica has raised
@@ -70,40 +72,43 @@ def _remember_replicas_error(_: Any, exc_info: Any = None, where: str = "") -> N
         _from_replicas[where] = describe(error)
 
 
-def describe(error: BaseException, is_fatal: bool = False) -> dict[str, Any]:
+def describe(error: BaseException, is_fatal: bool = False) -> Failure:
     own = _describe(error, is_fatal)
-    relayed = re.match(r"Caught \w+ (in replica \d+ on device \d+|in DataLoader worker process \d+)", own["message"])
+    relayed = re.match(r"Caught \w+ (in replica \d+ on device \d+|in DataLoader worker process \d+)", own.message)
     if not relayed:
         return own
     if relayed[1] not in _from_replicas:
         return _from_worker(own, str(error.args[0]), relayed[1])
     original = _from_replicas[relayed[1]]
-    frames = [frame for frame in original["frames"] if stacks.is_users_file(frame[0])] + own["frames"]
-    return {**original, "frames": frames, "traceback": own["traceback"]}
+    frames = tuple(frame for frame in original.frames if stacks.is_users_file(frame.file))
+    return dataclasses.replace(original, frames=frames + own.frames, traceback=own.traceback)
 
 
-def _from_worker(own: dict[str, Any], text: str, where: str) -> dict[str, Any]:
+def _from_worker(own: Failure, text: str, where: str) -> Failure:
     """All that is left of an error in another process is its printed traceback."""
-    printed = re.findall(r'^  File "(.*)", line (\d+), in (.*)$', text, re.MULTILINE)
-    frames = [(file, int(line), function) for file, line, function in reversed(printed) if stacks.is_users_file(file)]
-    said = re.findall(rf"^(?:\w+\.)*{own['type']}: (.*)", text, re.MULTILINE)
-    return {**own, "frames": frames + own["frames"], "message": f"{said[-1]} ({where})" if said else own["message"]}
+    printed = reversed(re.findall(r'^  File "(.*)", line (\d+), in (.*)$', text, re.MULTILINE))
+    frames = tuple(Frame(file, int(line), function) for file, line, function in printed if stacks.is_users_file(file))
+    said = re.findall(rf"^(?:\w+\.)*{own.type}: (.*)", text, re.MULTILINE)
+    return dataclasses.replace(
+        own, frames=frames + own.frames, message=f"{said[-1]} ({where})" if said else own.message
+    )
 
 
-def _describe(error: BaseException, is_fatal: bool) -> dict[str, Any]:
+def _describe(error: BaseException, is_fatal: bool) -> Failure:
     raised = list(traceback.walk_tb(error.__traceback__))[::-1]
     # An exception on its way up has not yet passed through the callers of the frame that holds it.
     callers = [(frame, None) for frame in stacks.walk(raised[-1][0].f_back)] if raised else []
-    explained = error.__cause__ or error
-    return {
-        "type": type(error).__name__,
-        "message": message(error, is_fatal),
-        "frames": stacks.user_frames([*raised, *callers]),
-        "traceback": "".join(map(_shortened, _printed(error, is_fatal)))[-MOST_TRACEBACK:],
-        "causes": [f"{type(cause).__name__}: {message(cause, is_fatal)}" for cause in chain(error)[1:]],
-        "origins": [origin(each) for each in chain(error)],
-        "misplaced": contained(placement.explain)(explained, message(explained)),
-    }
+    cause = error.__cause__ or error
+    explanations = (contained(explain)(cause, message(cause)) for explain in hooks.explain_error)
+    return Failure(
+        type=type(error).__name__,
+        message=message(error, is_fatal),
+        frames=stacks.user_frames([*raised, *callers]),
+        traceback="".join(map(_shortened, _printed(error, is_fatal)))[-MOST_TRACEBACK:],
+        causes=tuple(f"{type(each).__name__}: {message(each, is_fatal)}" for each in chain(error)[1:]),
+        origins=tuple(map(origin, chain(error))),
+        misplaced=next(filter(None, explanations), None),
+    )
 
 
 def _printed(error: BaseException, is_fatal: bool) -> list[str]:
@@ -129,6 +134,6 @@ def in_flight() -> Exception | None:
     return error if isinstance(error, Exception) and not isinstance(error, StopIteration) else None
 
 
-def describe_in_flight() -> dict[str, Any] | None:
+def describe_in_flight() -> Failure | None:
     error = in_flight()
     return describe(error) if error else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import os
 import time
@@ -9,28 +10,43 @@ from collections.abc import Callable, Iterator
 from typing import Any
 from urllib.parse import parse_qs, urlparse
 
-from . import failures, gpus, lifecycle, monitor, paths, threads
-from .journal import Record, contained, journal
+from ..protocol import environment
+from ..protocol.collectives import (
+    CONNECTING,
+    MEETING,
+    SPLITTING,
+    CreationRecord,
+    GroupRecord,
+    JoinedRecord,
+    LeaveRecord,
+    SequenceRecord,
+    UnwatchedRecord,
+    WorldRecord,
+)
+from ..protocol.encoding import Record
+from ..protocol.state import State
+from ..protocol.values import OpId
+from . import enrolment, failures, hooks, threads
+from .call_sites import paths
+from .devices import has_nccl
 from .patching import before, named_arguments, release, wrap
-from .threads import Ticket
+from .writing.journal import contained, journal
 
 WATCHED_BACKENDS = ("gloo", "nccl", "nccl2", "nccl-lazy", "nccl-legacy", "undefined")
-MEETING, CONNECTING, SPLITTING = range(3)  # the steps in a group's making at which hosts wait for each other
 
 
-class Lane:
-    """Operations that pair up with other ranks' in the order they were issued."""
+class SequenceCounter:
+    """Numbers the operations that pair up with other ranks' in the order of their issue."""
 
-    def __init__(self) -> None:
-        self.id = next(_ids)
-        self.count = 0
+    def __init__(self, record: SequenceRecord) -> None:
+        self.record, self.id, self.count = record, record.id, 0
 
 
 class Group:
     def __init__(self, name: str, members: list[int], backend: str, timeout: Any, is_bound: bool) -> None:
         """A group that `is_bound` to a device connects as it is made, and any other at its first use."""
         self.id, self.name, self.members, self.backend = next(_ids), "0" if name == "world" else name, members, backend
-        self.lanes: dict[tuple, Lane] = {}
+        self.sequences: dict[tuple, SequenceCounter] = {}
         self.repeats: dict[tuple, Any] = {}  # see methods.py
         self.is_connected = is_bound
         # TORCH_DISTRIBUTED_DEBUG=DETAIL: each collective first waits for all members, to compare their calls.
@@ -39,43 +55,42 @@ class Group:
         self.serialises_messages = is_bound and release() >= (2, 8) and "nccl-lazy" not in backend
         seconds = timeout.total_seconds() if hasattr(timeout, "total_seconds") else None
         listed = [] if name == "world" else members  # or the records would grow with the square of the ranks
-        self.record = {"id": self.id, "name": name, "members": listed, "backend": backend, "timeout": seconds}
-        journal.write("group", **self.record)
+        self.record = GroupRecord(self.id, name, tuple(listed), backend, seconds)
+        journal.write(self.record)
 
     def restate(self) -> list[Record]:
-        lanes = [
-            {"record": "lane", "id": lane.id, "group": self.id, "count": lane.count, **_describe_lane(*key)}
-            for key, lane in list(self.lanes.items())
-        ]
-        return [{"record": "group", **self.record}, *lanes]
+        counts = [dataclasses.replace(each.record, count=each.count) for each in list(self.sequences.values())]
+        return [self.record, *counts]
 
-    def lane(self, *key: Any) -> Lane:
-        if key not in self.lanes:
-            self.lanes[key] = Lane()
-        return self.lanes[key]
+    def sequence(
+        self, operation: str = "", peer: int | None = None, tag: int = 0, on_stream: bool = False
+    ) -> SequenceCounter:
+        """The arguments are those of a `SequenceRecord`."""
+        key = (operation, peer, tag, on_stream)
+        if key not in self.sequences:
+            self.sequences[key] = SequenceCounter(SequenceRecord(next(_ids), self.id, 0, *key))
+        return self.sequences[key]
 
-    def record_creation(self, operation: str, step: int = MEETING) -> Ticket:
-        lane = self.lane("creation", step)
-        spot = paths.describe_here()
+    @property
+    def collectives(self) -> int:
+        """Issued so far."""
+        return sum(each.count for each in list(self.sequences.values()) if not each.record.operation)
+
+    def record_creation(self, operation: str, step: int = MEETING) -> OpId:
+        sequence = self.sequence("creation", tag=step)
+        call_site = paths.describe_here()
         with threads.process.issuing:
-            journal.write("creation", group=self.id, lane=lane.id, operation=operation, spot=spot, step=step)
+            journal.write(CreationRecord(self.id, sequence.id, operation, call_site, step))
             threads.process.operations += 1
-            lane.count += 1
-            return lane.id, lane.count - 1
+            sequence.count += 1
+            return sequence.id, sequence.count - 1
 
-    def record_connection(self) -> list[Ticket]:
+    def record_connection(self) -> list[OpId]:
         """NCCL makes a group's communicator with all of its members, even for a batch that two of them send."""
         self.is_connected = True
         return [self.record_creation("connect", CONNECTING)]
 
 
-def _describe_lane(kind: Any, *more: Any) -> Record:
-    if kind == "creation":
-        return {"operation": kind, "tag": more[0]}
-    return {"on_stream": kind, **dict(zip(("operation", "peer", "tag"), more))}
-
-
-before_leaving: list[Callable[[], None]] = []  # the default group
 _ids = itertools.count()
 known: dict[int, Group] = {}  # by id() of the ProcessGroup, which torch keeps alive until it is destroyed
 _joined: list[Group] = []  # the default group, from the call of init_process_group on
@@ -94,7 +109,7 @@ def install(c10d: Any) -> None:
     before(c10d, "_abort_process_group", lambda group=None: _leave(group, aborted=True))
     os.register_at_fork(after_in_child=_forget)
     journal.restaters.append(_restate)
-    monitor.while_waiting.append(_record_timeouts)
+    hooks.describe_state.append(_record_timeouts)
 
 
 def _restate() -> list[Record]:
@@ -102,16 +117,17 @@ def _restate() -> list[Record]:
     return [*_world, *(record for group in living for record in group.restate())] if living else []
 
 
-def _record_timeouts(tickets: list[Ticket]) -> None:
+def _record_timeouts(state: State, _: object) -> None:
     """A program can change a group's timeout in several ways, so the backend is asked."""
-    lanes = {lane for lane, _ in tickets}
-    for process_group in list(_c10d._world.pg_map) if lanes else ():
+    sequences = {op_id[0] for wait in state.waits for op_id in wait.op_ids}
+    sequences |= {op_id[0] for launch in state.launches for op_id in launch.op_ids}
+    for process_group in list(_c10d._world.pg_map) if sequences else ():
         group = known.get(id(process_group))
-        if group and any(lane.id in lanes for lane in list(group.lanes.values())):
+        if group and any(sequence.id in sequences for sequence in list(group.sequences.values())):
             seconds = min(_timeouts(process_group), default=None)
-            if seconds and seconds != group.record["timeout"]:
-                group.record["timeout"] = seconds
-                journal.write("group", **group.record)
+            if seconds and seconds != group.record.timeout:
+                group.record.timeout = seconds
+                journal.write(group.record)
 
 
 def _timeouts(process_group: Any) -> Iterator[float]:
@@ -144,46 +160,44 @@ def _is_watched(backend: str) -> bool:
         return True
     if backend != "fake" and backend not in _unwatched:
         _unwatched.add(backend)
-        journal.write("unwatched", backend=backend)
+        journal.write(UnwatchedRecord(backend=backend))
     return False
 
 
 def _init_process_group(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    ticket = _join(original, args, kwargs)
-    if ticket is None:
+    op_id = _join(original, args, kwargs)
+    if op_id is None:
         return original(*args, **kwargs)
     try:
-        result = threads.blocking(threads.current(), [ticket], None, original, *args, **kwargs)
+        result = threads.blocking(threads.current(), [op_id], None, original, *args, **kwargs)
     except BaseException:
         _joined.clear()
         raise
     known[id(_c10d._world.default_pg)] = _joined[0]
-    _world.append({"record": "joined"})
-    journal.write("joined")
+    _world.append(JoinedRecord())
+    journal.write(_world[-1])
     return result
 
 
 @contained
-def _join(original: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Ticket | None:
+def _join(original: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> OpId | None:
     given = named_arguments(original, args, kwargs)
     backend = str(given.get("backend") or "undefined").lower()
     if _c10d.is_initialized() or backend == "fake":
         return None
-    lifecycle.enrol()
+    enrolment.enrol()
     if not _is_watched(backend):
         return None
     url = urlparse(given.get("init_method") or "env://")
     rank, size = (_setting(name, given, url.query) for name in ("rank", "world_size"))
     if not 0 <= rank < size:
         return None  # torch refuses this call
-    from . import collectives
-
-    collectives.install()
-    lifecycle.record_versions()
+    for prepare in hooks.joining:
+        prepare()
+    enrolment.record_versions()
     host, place = _meeting_place(given.get("store"), url)
-    seat = {"rank": rank, "size": size, "host": host, "place": place, "time": time.monotonic()}
-    _world[:] = [{"record": "world", **seat}]
-    journal.write("world", **seat)
+    _world[:] = [WorldRecord(rank, size, host, place, time.monotonic(), environment.test_in(os.environ))]
+    journal.write(_world[0])
     _joined[:] = [Group("world", list(range(size)), backend, given.get("timeout"), given.get("device_id") is not None)]
     return _joined[0].record_creation("init_process_group")
 
@@ -211,15 +225,15 @@ def _meeting_place(store: Any, url: Any) -> tuple[str, str]:
 
 
 def _new_process_group(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    group, tickets = _announce(original, args, kwargs) or (None, [])
-    created = _wait_in(tickets, original, args, kwargs)
+    group, op_ids = _announce(original, args, kwargs) or (None, [])
+    created = _wait_in(op_ids, original, args, kwargs)
     if group is not None:
         known[id(created[0])] = group
     return created
 
 
 @contained
-def _announce(original: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> tuple[Group | None, list[Ticket]]:
+def _announce(original: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> tuple[Group | None, list[OpId]]:
     """The group, if this rank is a member, and what this rank waits for."""
     given = named_arguments(original, args, kwargs)
     members, backend, tag = list(given["global_ranks_in_group"]), str(given["backend"]), given.get("pg_tag")
@@ -229,25 +243,25 @@ def _announce(original: Callable[..., Any], args: tuple, kwargs: dict[str, Any])
     group = Group(str(given["group_name"]), list(map(int, members)), backend, given.get("timeout"), is_bound)
     # Under `device_id=`, torch splits the default group's communicator, which takes all of its ranks.
     default = _c10d._world.default_pg
-    if default.bound_device_id and _c10d._get_split_source(default) and (gpus.has_nccl(backend) or not is_member):
-        ticket = _joined[0].record_creation("new_group", SPLITTING)
-        return group if is_member else None, [ticket]
-    ticket = group.record_creation("new_group")
-    return (group, [ticket]) if is_member else (None, [])
+    if default.bound_device_id and _c10d._get_split_source(default) and (has_nccl(backend) or not is_member):
+        op_id = _joined[0].record_creation("new_group", SPLITTING)
+        return group if is_member else None, [op_id]
+    op_id = group.record_creation("new_group")
+    return (group, [op_id]) if is_member else (None, [])
 
 
 def _split_group(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return _wait_in(_announce_split(original, args, kwargs), original, args, kwargs)
 
 
-def _wait_in(tickets: list[Ticket] | None, original: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
-    if not tickets:  # an outer call may be waiting already
+def _wait_in(op_ids: list[OpId] | None, original: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+    if not op_ids:  # an outer call may be waiting already
         return original(*args, **kwargs)
-    return threads.blocking(threads.current(), tickets, None, original, *args, **kwargs)
+    return threads.blocking(threads.current(), op_ids, None, original, *args, **kwargs)
 
 
 @contained
-def _announce_split(original: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> list[Ticket]:
+def _announce_split(original: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> list[OpId]:
     given, default = named_arguments(original, args, kwargs), _c10d._world.default_pg
     parent = find(given.get("parent_pg") or default)
     is_valid = parent and given.get("split_ranks") and default.bound_device_id
@@ -257,11 +271,11 @@ def _announce_split(original: Callable[..., Any], args: tuple, kwargs: dict[str,
 def _leave(group: Any = None, aborted: bool = False) -> None:
     whole = group is None or group is _c10d._world.default_pg
     left = _joined[0] if whole and _joined else known.pop(id(group), None)
-    for finish in before_leaving if whole and not aborted else ():
+    for finish in hooks.leaving if whole and not aborted else ():
         finish()
     if left is not None:
         left.repeats.clear()  # they keep its backend alive
-        spot = {**paths.describe_here(), "unwinding": failures.describe_in_flight()}
-        journal.write("leave", group=left.id, spot=spot, aborted=aborted)
+        call_site = dataclasses.replace(paths.describe_here(), unwinding=failures.describe_in_flight())
+        journal.write(LeaveRecord(left.id, call_site, aborted))
     if whole:
         _forget()

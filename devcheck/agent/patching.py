@@ -6,17 +6,16 @@ import functools
 import gc
 import inspect
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from importlib.machinery import ModuleSpec
-from types import CodeType, FunctionType, ModuleType, SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from .journal import contained
+from .writing.journal import contained
 
 Hook = Callable[[Any], None]
-LIGHTNING_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 
-_is_traced: Callable[[], bool] = bool
+is_traced: Callable[[], bool] = bool  # by `torch.compile`; see compiler.py
 
 
 def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
@@ -27,7 +26,7 @@ def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
 
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if _is_traced():  # `torch.compile` must find the code that it would find without devcheck
+        if is_traced():  # `torch.compile` must find the code that it would find without devcheck
             return original(*args, **kwargs)
         try:
             return around(original, *args, **kwargs)
@@ -115,45 +114,6 @@ def after_import(name: str, hook: Hook) -> None:
     _finder.hooks.setdefault(name, []).append(hook)
 
 
-def hide_from_compiler(*functions: Any) -> None:
-    """Keep `torch.compile` from compiling these functions, and all that they call."""
-    _skip((function.__code__ for function in functions), with_callees=True)
-
-
-def hide_agent_from_compiler(_: Any = None) -> None:
-    """What a wrapper calls of the user's is still compiled. All contained functions share one code object."""
-    global _is_traced
-    _is_traced = sys.modules["torch"].compiler.is_dynamo_compiling
-    modules = [module for name, module in list(sys.modules.items()) if name.startswith(f"{__package__}.")]
-    _skip({code for module in modules for code in _codes_in(vars(module).values())} - _hidden, with_callees=False)
-    hide_from_compiler(contained(print))
-
-
-def _codes_in(values: Iterable[Any]) -> Iterator[CodeType]:
-    for value in list(values):
-        if type(value) is CodeType:
-            yield value
-            yield from _codes_in(value.co_consts)
-        elif type(value) is FunctionType and value.__globals__.get("__package__") == __package__:
-            yield from _codes_in([value.__code__])
-        elif type(value) is type and value.__module__.startswith(f"{__package__}."):
-            yield from _codes_in(vars(value).values())
-
-
-_hidden: set[CodeType] = set()
-
-
-def _skip(codes: Iterable[CodeType], with_callees: bool) -> None:
-    frames, has_strategies = sys.modules["torch"]._C._dynamo.eval_frame, release() >= (2, 7)
-    for code in codes:
-        _hidden.add(code)
-        if has_strategies:
-            callees = frames._FrameAction.SKIP if with_callees else frames._FrameAction.DEFAULT
-            frames.set_code_exec_strategy(code, frames._FrameExecStrategy(frames._FrameAction.SKIP, callees))
-        else:
-            frames.skip_code(code)
-
-
 def release() -> tuple[int, ...]:
-    """Of torch."""
+    """The major and minor version of torch."""
     return tuple(int(part) for part in sys.modules["torch"].__version__.split(".")[:2])

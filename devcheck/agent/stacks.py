@@ -1,4 +1,4 @@
-"""Telling the user's frames from those of libraries."""
+"""Reading live frames."""
 
 from __future__ import annotations
 
@@ -9,17 +9,12 @@ from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import Any, Optional
 
-USER, PACKAGE, LIBRARY, OWN = range(4)
+from ..frameworks.ownership import LIBRARY, OWN, USER, owner_of
+from ..protocol.values import Frame, Stack
+
 MOST_FRAMES = 40
 _IS_FUNCTION = 1  # `inspect.CO_OPTIMIZED`
 
-# Libraries wherever they are installed, a checkout included.
-FRAMEWORKS = {"torch", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities", "torchmetrics"}
-FRAMEWORKS |= {"accelerate", "transformers", "deepspeed", "numpy", "devcheck", "tqdm", "_pytest", "pluggy"}
-_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
-_OWN_FOLDERS = tuple(os.path.join(os.path.dirname(os.path.dirname(__file__)), name) for name in ("agent", "virtual"))
-
-Frame = tuple[str, int, str]  # file, line, function
 Position = tuple[FrameType, Optional[int]]  # the line is None for the one that the frame is at
 _owners: dict[str, int] = {}
 
@@ -29,39 +24,20 @@ def module_of(frame: FrameType) -> str:
 
 
 def owner(frame: FrameType) -> int:
+    """One of those in frameworks/ownership.py."""
     file = frame.f_code.co_filename
-    if file.startswith("<") and file != "<string>" and file != "<stdin>":
-        return LIBRARY
     found = _owners.get(file)
-    if found is None:
-        found = _classify(file, module_of(frame))
-        if file != "<string>":
-            _owners[file] = found
-    return found
+    if found is not None:
+        return found
+    if file.startswith("<"):  # `python -c` and stdin, but also generated code and multiprocessing's one-line bootstrap
+        is_program = file in ("<string>", "<stdin>") and module_of(frame) == "__main__"
+        return USER if is_program and "multiprocessing" not in " ".join(getattr(sys, "orig_argv", [])) else LIBRARY
+    main_package = getattr(sys.modules.get("__main__"), "__package__", None) or ""
+    return _owners.setdefault(file, owner_of(file, module_of(frame), main_package.partition(".")[0]))
 
 
 def is_users_file(file: str) -> bool:
-    return _owners.get(file, _classify(file, "")) == USER and not file.startswith(_OWN_FOLDERS)
-
-
-def _classify(file: str, module: str) -> int:
-    package = module.partition(".")[0]
-    if package == "_devcheck":
-        return OWN
-    if file == "<string>":  # `python -c`, but also generated code and multiprocessing's one-line bootstrap
-        return USER if module == "__main__" and "multiprocessing" not in " ".join(_program()) else LIBRARY
-    if module in ("__main__", "__mp_main__"):
-        return LIBRARY if file.endswith(os.path.join("devcheck", "supervisor", "fork_server.py")) else USER
-    if package in FRAMEWORKS:
-        return LIBRARY
-    if "site-packages" in file or "dist-packages" in file:
-        main_package = getattr(sys.modules.get("__main__"), "__package__", None) or ""
-        return USER if package and package == main_package.partition(".")[0] else PACKAGE
-    return LIBRARY if file.startswith(_STANDARD_LIBRARY) else USER
-
-
-def _program() -> list[str]:
-    return getattr(sys, "orig_argv", [])
+    return _owners.get(file, owner_of(file)) == USER
 
 
 def walk(frame: FrameType | None) -> Iterator[FrameType]:
@@ -74,7 +50,7 @@ def describe(frame: FrameType, line: int | None = None) -> Frame:
     file = frame.f_code.co_filename
     with contextlib.suppress(FileNotFoundError):  # the working folder has vanished
         file = file if file.startswith("<") else os.path.abspath(file)
-    return file, line or frame.f_lineno or 0, frame.f_code.co_name
+    return Frame(file, line or frame.f_lineno or 0, frame.f_code.co_name)
 
 
 def users_among(positions: Iterable[Position]) -> list[Position]:
@@ -84,11 +60,11 @@ def users_among(positions: Iterable[Position]) -> list[Position]:
     return [(frame, line) for rank, frame, line in ranked if rank == best][:MOST_FRAMES]
 
 
-def user_frames(positions: Iterable[Position]) -> list[Frame]:
-    return [describe(frame, line) for frame, line in users_among(positions)]
+def user_frames(positions: Iterable[Position]) -> Stack:
+    return tuple(describe(frame, line) for frame, line in users_among(positions))
 
 
-def user_stack(frame: FrameType | None = None) -> list[Frame]:
+def user_stack(frame: FrameType | None = None) -> Stack:
     return user_frames((each, None) for each in walk(frame or sys._getframe()))
 
 

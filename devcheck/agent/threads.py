@@ -9,25 +9,25 @@ from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
 
+from ..protocol.collectives import FailedRecord
+from ..protocol.values import OpId
 from . import failures
-from .journal import contained, journal
-
-Ticket = tuple[int, int]  # one issued operation: its lane, and its position there
+from .writing.journal import contained, journal
 
 
 class ThreadState:
     def __init__(self) -> None:
-        self.waiting: Sequence[Ticket] = ()  # it cannot go on before all of these complete
+        self.waiting: Sequence[OpId] = ()  # it cannot go on before all of these complete
         self.timeout: float | None = None  # of this wait alone
-        self.issued: list[Ticket] | None = None  # collects the operations of the call under way
+        self.issued: list[OpId] | None = None  # collects the operations of the call under way
         self.options: Any = None  # the last argument of that call
         self.last_call: Any = None
         self.backward: FrameType | None = None  # the caller of the running `backward()`
-        self.reducing: list[Ticket] = []  # DDP's all-reduces in that `backward()`
+        self.reducing: list[OpId] = []  # DDP's all-reduces in that `backward()`
         self.reducing_in = -1  # the graph task of the last of them
         # Real NCCL only.
-        self.launching: Sequence[Ticket] = ()  # the operations that it is handing to NCCL
-        self.connecting: Sequence[Ticket] = ()  # those of them that need the peers' hosts first
+        self.launching: Sequence[OpId] = ()  # the operations that it is handing to NCCL
+        self.connecting: Sequence[OpId] = ()  # those of them that need the peers' hosts first
         self.batch: Any = None  # between `_start_coalescing` and `_end_coalescing`
         self.after_backward: object = None  # stands for its stream as DDP's last backward left it
         self.stream = 0  # its current CUDA stream
@@ -41,11 +41,11 @@ class ProcessState:
     def _reset(self) -> None:
         self.threads: dict[int, ThreadState] = {}
         self.operations = 0
-        self.new_calls = self.new_elements = 0  # collectives that were unlike any before, and their sizes
+        self.elements = 0  # in all of its collectives, other than those of DDP's reducer
         self.steps = self.forwards = self.batches = 0  # of optimizers; of replicas, in training; from DataLoaders
-        self.callbacks: dict[int, Sequence[Ticket]] = {}  # of Futures, each with what it waits for
+        self.callbacks: dict[int, Sequence[OpId]] = {}  # of Futures, each with what it waits for
         self.issuing = threading.RLock()  # numbering an operation and recording it are one step
-        self.stream_lanes: set[int] = set()  # on real NCCL, where a wait holds up a CUDA stream and not the thread
+        self.stream_sequences: set[int] = set()  # on real NCCL, where a wait holds up a CUDA stream and not the thread
 
 
 process = ProcessState()
@@ -66,27 +66,27 @@ def blocks_host() -> bool:
 
 def blocking(
     state: ThreadState,
-    tickets: Sequence[Ticket],
+    op_ids: Sequence[OpId],
     timeout: float | None,
     call: Callable[..., Any],
     /,
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    """Run `call`, which returns only when `tickets` are complete."""
+    """Run `call`, which returns only when `op_ids` are complete."""
     outer = state.waiting
-    state.timeout, state.waiting = timeout, tickets
+    state.timeout, state.waiting = timeout, op_ids
     try:
         return call(*args, **kwargs)
     except Exception as error:
-        record_failure(tickets, error)
+        record_failure(op_ids, error)
         raise
     finally:
         state.timeout, state.waiting = None, outer
 
 
 @contained
-def record_failure(tickets: Sequence[Ticket], error: Exception) -> None:
-    if tickets:
+def record_failure(op_ids: Sequence[OpId], error: Exception) -> None:
+    if op_ids:
         message = f"{type(error).__name__}: {failures.message(error)}"
-        journal.write("failed", tickets=list(tickets), message=message, time=time.monotonic())
+        journal.write(FailedRecord(list(op_ids), message, time.monotonic()))

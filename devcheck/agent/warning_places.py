@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+from ..frameworks.ownership import OWN
 from . import stacks
 from .patching import wrap
 
@@ -27,11 +28,11 @@ def _show(original: Callable[[Any], None], warning: Any) -> None:
     place = (warning.filename, warning.lineno)
     level = next((at for at, frame in enumerate(frames) if (frame.f_code.co_filename, frame.f_lineno) == place), None)
     is_raised_again = bool(frames) and frames[0].f_code is _show.__code__
-    if level is None or is_raised_again or all(stacks.owner(frame) != stacks.OWN for frame in frames[: level + 1]):
+    if level is None or is_raised_again or all(stacks.owner(frame) != OWN for frame in frames[: level + 1]):
         return original(warning)
-    if stacks.owner(frames[level]) == stacks.OWN:  # or the next one, from another line of the user's, would be dropped
+    if stacks.owner(frames[level]) == OWN:  # or the next one, from another line of the user's, would be dropped
         frames[level].f_globals.pop("__warningregistry__", None)
-    foreign = [frame for frame in frames if stacks.owner(frame) != stacks.OWN]
+    foreign = [frame for frame in frames if stacks.owner(frame) != OWN]
     if not foreign:
         return original(warning)
     frame = foreign[min(level, len(foreign) - 1)]

@@ -1,31 +1,49 @@
-"""The command line. Commands import what they need when they run, which keeps `--help` and `list` quick."""
+"""The command line. It only parses arguments: devcheck/workflows does the work."""
 
 import atexit
 import contextlib
+import functools
 import gc
 import sys
+from typing import Annotated
 
 import typer
 
 from ..errors import DevcheckError
-from . import attach, bisect, explain, list_scenarios, probe, report, run, streams, watch
+from . import commands, streams, usage
 
 app = typer.Typer(
-    help="Reproduce and diagnose multi-device bugs in PyTorch and Lightning.",
-    add_completion=False,
     no_args_is_help=True,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command("list")(list_scenarios.list_scenarios)
-app.command()(run.run)
-app.command(context_settings={"allow_interspersed_args": False})(watch.watch)
-app.command()(attach.attach)
-app.command()(probe.probe)
-app.command()(report.report)
-app.command()(explain.explain)
-app.command()(bisect.bisect)
+command = functools.partial(app.command, cls=usage.Command)
+command("list")(commands.list_scenarios)
+command()(commands.run)
+command(context_settings={"allow_interspersed_args": False})(commands.watch)
+command()(commands.attach)
+command()(commands.probe)
+command()(commands.report)
+command()(commands.explain)
+command()(commands.bisect)
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        print(f"devcheck {version('devcheck')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _devcheck(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Reproduce and diagnose multi-device bugs in PyTorch and Lightning."""
 
 
 def main() -> None:

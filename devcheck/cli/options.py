@@ -1,7 +1,6 @@
-"""What several commands share."""
+"""The options that several commands share."""
 
 import math
-import os
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -11,7 +10,7 @@ import typer
 from ..errors import DevcheckError
 
 if TYPE_CHECKING:
-    from ..report.run import Run
+    from ..supervisor.policy import Limits
 
 
 def _finite(value: float | None) -> float | None:
@@ -20,52 +19,48 @@ def _finite(value: float | None) -> float | None:
     return value
 
 
-def seconds(help: str) -> object:
+def _seconds(help: str) -> object:
     return typer.Option(metavar="S", min=0, callback=_finite, help=help)
+
+
+def complete_code(start: str) -> list[str]:
+    from ..checks import explanations
+
+    return [code for code in explanations.files() if code.startswith(start)]
 
 
 JsonFile = Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Also write the result here, as JSON.")]
 OutFolder = Annotated[
     Path | None, typer.Option("--out", metavar="DIR", help="Save the run in a new folder here.  [default: .devcheck]")
 ]
+Command = Annotated[list[str] | None, typer.Argument(metavar="-- COMMAND...", help="What to run, unmodified.")]
+VirtualGpus = Annotated[int | None, typer.Option(metavar="N", min=1, max=64, help="Run CUDA code on N virtual GPUs.")]
+Timeout = Annotated[float | None, _seconds("End the job after this long.")]
+Grace = Annotated[float, _seconds("How long a job that is told to end may take to save.")]
+StallAfter = Annotated[float, _seconds("Note a wait that lasts this long.")]
+StopAfter = Annotated[float | None, _seconds("End a standstill that lasts this long, even if it has a way out.")]
+Strict = Annotated[bool, typer.Option("--strict", help="Exit with 1 on a warning too.")]
+Ignore = Annotated[
+    list[str] | None,
+    typer.Option(metavar="CODE", autocompletion=complete_code, help="Do not report this finding, or stop for it."),
+]
+
+
+def limits(
+    timeout: float | None,
+    grace: float,
+    stall_after: float,
+    ignore: list[str] | None,
+    virtual_gpus: int | None,
+    stop_after: float | None,
+) -> "Limits":
+    from ..checks import explanations
+    from ..supervisor.policy import Limits
+
+    ignored = frozenset(map(explanations.require_known, ignore or []))
+    return Limits(timeout, grace, stall_after, ignored, virtual_gpus, stop_after)
 
 
 def require_linux() -> None:
     if sys.platform != "linux":
         raise DevcheckError(f"this needs Linux, not {sys.platform}: use WSL 2, a container or a virtual machine")
-
-
-def require_writable(file: Path | None, option: str = "--json") -> None:
-    """Before the work, so that a long job does not end in this error. An existing file is left as it is."""
-    if file is None:
-        return
-    existed = os.path.lexists(file)
-    try:
-        if not file.is_fifo():
-            file.open("a").close()
-    except OSError as error:
-        raise DevcheckError(f"cannot write {option} {file}: {error.strerror}") from None
-    if not existed:
-        file.unlink()
-
-
-def publish(json_file: Path | None, run: "Run") -> None:
-    """Write `--json`, and tell GitHub Actions when running under it."""
-    under_actions = os.environ.get("GITHUB_ACTIONS") == "true" and run.kind != "probe"
-    if not json_file and not under_actions:
-        return
-    from ..report import github, json_report, markdown
-    from ..supervisor.folder import redacted
-
-    run = redacted(run)
-    if json_file:
-        try:
-            json_file.write_text(json_report.render(run), "utf-8")
-        except OSError as error:
-            raise DevcheckError(f"cannot write --json {json_file}: {error.strerror}") from None
-    if under_actions:
-        folder = os.path.relpath(os.getcwd(), os.environ.get("GITHUB_WORKSPACE", "."))
-        sys.stderr.write(github.annotations(run, folder))
-        if summary := os.environ.get("GITHUB_STEP_SUMMARY"):
-            with open(summary, "a", encoding="utf-8") as file:
-                file.write(markdown.render(run))

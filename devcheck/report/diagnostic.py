@@ -2,8 +2,9 @@
 
 from rich.text import Text
 
-from ..diagnosis import wording
-from ..diagnosis.findings import Finding, Site
+from ..checks import wording
+from ..checks.findings import Finding
+from ..model.scripts import Site
 from .text import one_line
 
 COLOURS = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}

@@ -1,8 +1,8 @@
 """Who holds memory on which GPU, as rows of text."""
 
-from ..diagnosis import wording
-from ..diagnosis.occupancy import Survey
-from .run import GpuTable, Holding
+from ..checks import wording
+from ..checks.outcome import GpuTable, Holding
+from ..model.gpus import Survey
 
 USED = {"none": "", "virtual": ", on virtual GPUs", "real": ", on real GPUs"}
 

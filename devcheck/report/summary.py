@@ -4,9 +4,10 @@ import json
 import shlex
 from typing import Any
 
-from ..diagnosis import wording
+from ..checks import wording
+from ..checks.outcome import Outcome, RankText
 from . import diagnostic, gpu_table
-from .run import Outcome, RankText, Run, ScenarioResult
+from .run import Run, ScenarioResult
 from .text import head
 
 MOST_RESULT_CHARACTERS = 2_000  # the JSON report has all of it

@@ -7,11 +7,12 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from ..diagnosis import wording
-from ..diagnosis.findings import Finding
-from ..diagnosis.occupancy import Survey
+from ..checks import wording
+from ..checks.findings import Finding
+from ..checks.outcome import Outcome
+from ..model.gpus import Survey
 from . import diagnostic, gpu_table, summary
-from .run import Outcome, ScenarioResult
+from .run import ScenarioResult
 from .text import one_line, printable
 
 STATUS_COLOURS = {"reproduced": "green", "not-affected": "cyan", "skipped": "yellow", "failed": "bold red"}

@@ -1,1 +1,1 @@
-"""Starts, watches and ends process trees, and keeps the run folder."""
+"""A session that starts, polls and ends the processes of a job, and its run folder."""

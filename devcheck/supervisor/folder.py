@@ -6,24 +6,24 @@ import os
 import platform
 import pwd
 import socket
-import stat
 import sys
 import tempfile
 from datetime import datetime, timezone
 from importlib.metadata import distributions, version
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import msgspec
 
 from ..errors import DevcheckError
-from ..report.redaction import Redactor, allowed
+from ..frameworks.registry import OLDEST
+from ..report.privacy.redaction import Redactor, allowed
+from ..report.privacy.secret_search import secrets_in
 from ..report.run import FORMAT, Run
-from ..report.secret_search import secrets_in
+from ..sources.disk import read_inside
 
 DEFAULT_PARENT = Path(".devcheck")
 RUN_FILE = "run.json"
-MOST_BYTES = 64 << 20
 
 
 def create(out: Path | None) -> Path:
@@ -63,7 +63,7 @@ def redacted(run: Run) -> Run:
 
 
 def package_versions(folders: list[str]) -> dict[str, str]:
-    names = ("torch", "lightning", "pytorch-lightning", "torchmetrics", "transformers", "accelerate")
+    names = [package.replace("_", "-") for package in OLDEST]
     return {name: each.version for name in names for each in distributions(name=name, path=folders[::-1])}
 
 
@@ -107,20 +107,6 @@ def locate(given: Path | None) -> Path:
         why = "holds no saved run" if place.is_dir() else "does not exist"
         raise DevcheckError(f"{place} {why}: `devcheck watch` and `devcheck run` say where they save theirs")
     return runs[-1].resolve() / RUN_FILE
-
-
-def open_inside(path: Path) -> BinaryIO:
-    """A run folder may come from a stranger, so a link, a pipe or a device in it is not read."""
-    if path.parent.is_symlink() and path.parent.name == "records" or not stat.S_ISREG(path.lstat().st_mode):
-        raise DevcheckError(f"{path} is a link or a special file, which a saved run never holds")
-    return open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW), "rb")
-
-
-def read_inside(path: Path) -> bytes:
-    with open_inside(path) as file:
-        if os.fstat(file.fileno()).st_size > MOST_BYTES:
-            raise DevcheckError(f"{path} is larger than {MOST_BYTES >> 20} MiB, which a saved run never is")
-        return file.read()
 
 
 class _Versioned(msgspec.Struct):

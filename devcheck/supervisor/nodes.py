@@ -8,17 +8,22 @@ import contextlib
 import os
 import socket
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
-from ..diagnosis import wording
-from ..diagnosis.delays import awaited
-from ..diagnosis.findings import Finding, Site, finding
-from ..diagnosis.world import Process, World
+from ..checks.findings import Finding
+from ..checks.outcome import Outcome
+from ..model.job import SilentNode
+from ..model.waits.delays import awaited
+from ..model.world import Process, World
+from ..protocol.encoding import VERSION
+from ..sources.journal import Journal
+from ..sources.journals import Journals
+from ..sources.peers import MANIFEST, SOURCES, Entry, Manifest, Meeting, Peer
 from . import folder
-from .journals import Journal, Journals
-from .manifests import MANIFEST, SOURCES, Entry, Manifest, Meeting, Peer, Summary
 from .roster import Roster
 
 CALM_S, URGENT_S = 1.0, 0.05  # between manifests
@@ -35,11 +40,11 @@ def meetings(processes: list[Process]) -> set[Meeting]:
     """The jobs that these processes are in or were started for, and that have ranks elsewhere."""
     found = set()
     for process in processes:
-        world, seat, size = process.world, process.header.seat, process.setting("WORLD_SIZE")
+        world, told, size = process.world, process.header.environment, process.setting("WORLD_SIZE")
         if world and _local_ranks(world) < world.size:
-            found.add((world.host, world.place[0], world.size))
+            found.add((world.host, world.place, world.size))
         elif not world and size and size > (process.setting("LOCAL_WORLD_SIZE") or size):
-            found.add((seat.get("MASTER_ADDR", ""), f"port {seat.get('MASTER_PORT')}", size))
+            found.add((told.get("MASTER_ADDR", ""), f"port {told.get('MASTER_PORT')}", size))
     return found
 
 
@@ -47,7 +52,7 @@ class Nodes:
     def __init__(self, run_folder: Path, journals: Journals, enabled: bool) -> None:
         self._folder, self._journals, self._job = run_folder, journals, journals.job
         self._roster = Roster(run_folder) if enabled else None
-        self.own = Manifest(0, socket.gethostname(), journals.sources.folder, [], {})
+        self.own = Manifest(0, socket.gethostname(), self._job.scripts.folder, [], {}, version=VERSION)
         self.leader: Peer | None = None  # None while this node leads
         self.peers: list[Peer] = []  # whose records are read
         self._published_at = self._read_at = 0.0
@@ -75,17 +80,23 @@ class Nodes:
         waits = [(each.pid, each.operations) for each in local if awaited(each)]
         if is_new or self._is_due(local, waits):
             self.publish(frozen)
-            seats = [each.seat if each.seat is not None else each.setting("SLURM_PROCID") for each in local]
+            assigned_ranks = [
+                each.assigned_rank if each.assigned_rank is not None else each.setting("SLURM_PROCID") for each in local
+            ]
             for meeting in self.own.meetings:
-                self._roster.sign_in(meeting, min((seat for seat in seats if seat is not None), default=0))
+                self._roster.sign_in(
+                    meeting,
+                    min((assigned_rank for assigned_rank in assigned_ranks if assigned_rank is not None), default=0),
+                )
         is_alert = waits or self.own.urgent or self.own.finished
         if time.monotonic() - self._read_at >= (URGENT_S if is_alert else READ_EVERY_S):
             self._read(self._roster)
+        self._job.outside.silent_nodes = list(self._silent())
 
-    def _is_due(self, local: list[Process], waits: list[tuple[int, int]]) -> bool:
+    def _is_due(self, local: list[Process], waits: list[tuple[int | None, int]]) -> bool:
         idle_s, suspects = time.monotonic() - self._published_at, self.suspects
         blocked = [each.state and each.state.host and each.state.host.blocked_on for each in local if each in suspects]
-        events = ([(each.is_over, each.crash is None) for each in local], blocked)
+        events = ([(each.is_over, each.ending.crash is None) for each in local], blocked)
         if idle_s >= CALM_S or (idle_s >= URGENT_S and (events != self._events or (self.led and self.led.urgent))):
             self._early = min(MOST_EARLY, self._early + idle_s * EARLY_PER_S)
         elif waits and waits != self._waits and self._early >= 1 and self.leader:
@@ -116,9 +127,9 @@ class Nodes:
             self.leader = roster.leader()
         self.peers = [] if self.leader else roster.everyone()
         for peer in self.peers:
-            peer.read_into(self._job)
+            peer.read_into(self._journals.reader)
 
-    def lead(self, summary: Summary, urgent: bool, suspects: list[int], frozen: bool) -> None:
+    def lead(self, summary: Outcome, urgent: bool, suspects: list[int], frozen: bool) -> None:
         """Tell the others at once if the verdict, or what it needs of them, has changed."""
         own = self.own
         is_news = (own.summary and own.summary.findings, own.urgent, own.suspects) != (
@@ -144,7 +155,7 @@ class Nodes:
     def close(self, frozen: bool) -> None:
         if self.own.meetings:
             with contextlib.suppress(OSError):
-                folder.write_private(self._folder / SOURCES, msgspec.json.encode(self._journals.sources.texts))
+                folder.write_private(self._folder / SOURCES, msgspec.json.encode(self._job.scripts.texts))
         self.own.finished = self.own.closed = True
         self.own.peers = [peer.folder.name for peer in self.peers]
         self.publish(frozen)
@@ -155,7 +166,9 @@ class Nodes:
         if known is None or (known.segment, known.flushed_bytes) < (journal.segment, journal.offset):
             with contextlib.suppress(OSError), open(journal.path, "rb") as file:
                 os.fsync(file)
-        return Entry(journal.offset, journal.process.state, journal.process.end, journal.process.blind, journal.segment)
+        return Entry(
+            journal.offset, journal.process.state, journal.process.ending.end, journal.process.blind, journal.segment
+        )
 
     def proved_elsewhere(self) -> list[Finding]:
         manifests = [self.led, *(peer.manifest for peer in self.peers)]
@@ -168,18 +181,27 @@ class Nodes:
         ended = (peer.has_left or (peer.manifest and peer.manifest.finished) for peer in self.peers)
         return all(ended) or bool(self.proved_elsewhere())
 
-    def vanished(self, fatal: bool) -> list[Finding]:
-        """Silence alone proves nothing: that node's devcheck may be gone while its ranks run on."""
-        found = []
+    def with_leaders_view(self, own: Outcome) -> Outcome:
+        """This node's outcome, with what only the node that reads every rank's records can tell."""
+        whole = self.led.summary if self.led else None
+        if whole is None:
+            return own
+        return replace(
+            own,
+            ranks=whole.ranks,
+            collectives=whole.collectives,
+            notices=list(dict.fromkeys([*self._job.notices, *whole.notices])),
+            gaps=list(dict.fromkeys([*own.gaps, *whole.gaps])),
+            timeline=whole.timeline or own.timeline,
+            waits=whole.waits or own.waits,
+            checked=whole.checked or own.checked,
+        )
+
+    def _silent(self) -> Iterator[SilentNode]:
         for peer in filter(Peer.is_silent, self.peers):
-            ranks = sorted({each.seat for each in peer.processes if each.seat is not None and not each.is_over})
-            if ranks and peer.manifest:
-                node = f"the node of {wording.ranks(ranks)}"
-                summary = f"{node} has vanished" if fatal else f"{node} has stopped reporting"
-                help = "see whether that node is up, and whether it can still write to the shared folder"
-                site = Site(ranks, "", 0, "", f"hostname: {peer.manifest.host}")
-                found.append(finding("rank-crash" if fatal else "stall", summary, help, [site], blamed=ranks))
-        return found
+            ranks = {each.assigned_rank for each in peer.processes if not each.is_over}
+            if (known := sorted(rank for rank in ranks if rank is not None)) and peer.manifest:
+                yield SilentNode(peer.manifest.host, known)
 
 
 def _is_standalone(process: Process) -> bool:

@@ -9,7 +9,7 @@ import hashlib
 import os
 from pathlib import Path
 
-from .manifests import Meeting, Peer
+from ..sources.peers import Meeting, Peer
 
 ROSTER = ".nodes"
 

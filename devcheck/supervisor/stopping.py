@@ -5,38 +5,34 @@ import os
 import re
 import signal
 import time
-from collections.abc import Callable
 from pathlib import Path
 
 import psutil
 
-from ..diagnosis.world import Process
-from . import tree
-from .journals import Journals, is_alive
+from ..sources.journals import Journals
+from ..sources.processes import ancestors, descendants, group_of, is_alive, is_named
+from .tree import Tree, send
 
 _NCCL_MEMORY = re.compile(r" (/dev/shm/nccl-\w+)$", re.MULTILINE)
 
 
 class Stopper:
-    def __init__(self, processes: tree.Tree, journals: Journals, grace_s: float) -> None:
-        self._tree, self._journals, self._grace_s = processes, journals, grace_s
+    def __init__(self, tree: Tree, journals: Journals, grace_s: float) -> None:
+        self._tree, self._journals, self._grace_s = tree, journals, grace_s
         self._kill_at: float | None = None
         self._signalled: set[psutil.Process] = set()
         self._deferred: dict[psutil.Process, set[psutil.Process]] = {}  # each gets the signal once those have gone
         self._number: int = signal.SIGTERM
 
-    def handles(self, wanted: Callable[[Process], bool]) -> set[psutil.Process]:
-        return {handle for process, handle in self._journals.handles.items() if wanted(process) and is_alive(handle)}
-
     def kill_stuck(self, stuck: set[psutil.Process], with_launchers: bool) -> None:
         """A stuck rank cannot run a handler, and its launcher would only print the fallout. Its children can."""
-        above = {ancestor for each in stuck for ancestor in tree.ancestors(each)} if with_launchers else set()
-        doomed = stuck | (above & self.handles(lambda each: each.runs_torch and each.world is None))
-        ranks = self.handles(lambda each: each.world is not None) - stuck
-        tree.send(doomed, signal.SIGSTOP)
+        above = {ancestor for each in stuck for ancestor in ancestors(each)} if with_launchers else set()
+        doomed = stuck | (above & self._journals.living(lambda each: each.role.runs_torch and each.world is None))
+        ranks = self._journals.living(lambda each: each.world is not None) - stuck
+        send(doomed, signal.SIGSTOP)
         shared_memory = _nccl_memory(stuck)
-        self._send(tree.descendants(stuck) - doomed - ranks - tree.descendants(ranks), signal.SIGTERM)
-        tree.send(doomed, signal.SIGKILL)
+        self._send(descendants(stuck) - doomed - ranks - descendants(ranks), signal.SIGTERM)
+        send(doomed, signal.SIGKILL)
         for path in shared_memory:
             with contextlib.suppress(OSError):
                 os.unlink(path)
@@ -44,26 +40,29 @@ class Stopper:
     def ask_to_end(self, number: int, through_launchers: bool, by_group: bool = False) -> None:
         """Each process gets the signal once: a second one would interrupt the checkpoint that the first began."""
         self._number, self._kill_at = number, time.monotonic() + self._grace_s
-        everyone, ranks = set(self._tree.processes()), self.handles(lambda each: each.seat is not None)
-        launchers = self.handles(lambda each: each.is_launcher) if through_launchers else set()
-        with_torch = self.handles(lambda each: each.runs_torch)
+        everyone, ranks = (
+            set(self._tree.processes()),
+            self._journals.living(lambda each: each.assigned_rank is not None),
+        )
+        launchers = self._journals.living(lambda each: each.role.is_launcher) if through_launchers else set()
+        with_torch = self._journals.living(lambda each: each.role.runs_torch)
         # A launcher signals its ranks, and a process past its last line is flushing files.
-        spared = tree.descendants(launchers) | self.handles(lambda each: each.exit is not None)
+        spared = descendants(launchers) | self._journals.living(lambda each: each.ending.exit is not None)
         if by_group:
-            self._signalled |= {each for each in everyone if tree.group_of(each) == os.getpgrp()}
+            self._signalled |= {each for each in everyone if group_of(each) == os.getpgrp()}
         # A rank ends its own workers. Those that it leaves get the signal then.
         for owner in ranks or with_torch:
-            self._deferred |= {each: {owner} for each in tree.descendants([owner]) - ranks - with_torch}
+            self._deferred |= {each: {owner} for each in descendants([owner]) - ranks - with_torch}
         # `mp.spawn`'s ranks are interrupted when their parent dies.
         for parent in with_torch - ranks - launchers - spared:
-            self._deferred[parent] = tree.descendants([parent]) & ranks
+            self._deferred[parent] = descendants([parent]) & ranks
         self._send(everyone - spared - self._deferred.keys(), number)
-        tree.send(everyone, signal.SIGCONT)
+        send(everyone, signal.SIGCONT)
         self.poll()
 
     def _send(self, processes: set[psutil.Process], number: int) -> None:
         # torch's manager of shared memory deletes what is left once its clients have gone, and then exits.
-        tree.send({each for each in processes - self._signalled if not tree.is_named(each, "torch_shm_manag")}, number)
+        send({each for each in processes - self._signalled if not is_named(each, "torch_shm_manag")}, number)
         self._signalled |= processes
 
     def kill_now(self) -> None:

@@ -9,9 +9,11 @@ from typing import Any
 
 import psutil
 
-from ..agent.segments import REQUEST_AT
-from . import tree
-from .journals import Journal
+from ..model.world import Process
+from ..protocol import files
+from ..sources.journal import Journal
+from ..sources.journals import Journals
+from ..sources.processes import has_signal
 
 QUIET_S = 5  # work that shows no sign of life for this long is taken to be over
 BETWEEN_FILES_S = 0.5
@@ -20,12 +22,15 @@ _NO_DATA = ("/proc/", "/sys/", "/dev/pts/", "/dev/shm/torch_", "/dev/shm/nccl-",
 
 
 class UnfinishedWork:
-    def __init__(self, stuck: list[Journal], free: list[Journal], others: set[psutil.Process], folder: Path) -> None:
-        """`free` are the ranks that are not stuck, and `others` the rest of the job's processes."""
-        self._stuck, self._folder = stuck, f"{os.path.realpath(folder)}/"
-        self._free, self._others = free, others
+    def __init__(self, stuck: set[Process], journals: Journals, everyone: list[psutil.Process]) -> None:
+        worlds, self._folder = {each.world for each in stuck}, f"{os.path.realpath(journals.folder.parent)}/"
+        local = {each.process: each for each in journals.local() if each.process and each.handle}
+        self._stuck = [journal for process, journal in local.items() if process in stuck]
+        # The ranks of their worlds that can still get somewhere, and the processes that are no ranks.
+        self._free = [local[each] for each in local.keys() - stuck if each.world in worlds and not each.ending.first]
+        self._others = set(everyone) - {journal.handle for process, journal in local.items() if process.world}
         self._shared = {file.path for file in _open_files(psutil.Process())}  # such as a redirected stdout
-        self._active_at = dict.fromkeys((each.stem for each in free), time.monotonic())
+        self._active_at = dict.fromkeys((each.stem for each in self._free), time.monotonic())
         self._last_file, self._written_at = "", 0.0
         self._asked: list[Journal] | None = None
         self._asked_at = 0.0
@@ -39,12 +44,12 @@ class UnfinishedWork:
         ranks = {each.handle for each in [*self._free, *helped] if each.handle}
         still = {each.handle for each in self._stuck if each.handle} - ranks
         inherited = {file.path for each in still for file in self._written_by(each)}
-        pipes = {pipe for each in self._stuck if each.handle for pipe in _pipes(each.handle, 1, 2)}
+        pipes = {pipe for each in self._stuck if each.handle for pipe in _pipes(each.handle, is_input=False)}
         # One that handles SIGTERM finishes by itself. One that reads a stuck rank's output cannot finish before it.
         others = {
             each
             for each in self._others
-            if not tree.has_signal(each, "SigCgt", signal.SIGTERM) and not _pipes(each, 0) & pipes
+            if not has_signal(each, "SigCgt", signal.SIGTERM) and not _pipes(each, is_input=True) & pipes
         }
         for file in (file for each in ranks | others for file in self._written_by(each)):
             with contextlib.suppress(OSError):
@@ -65,7 +70,7 @@ class UnfinishedWork:
                 if process.is_silent or process.now is None or not process.now.idle_s:
                     self._active_at[journal.stem] = now
                 if now - self._active_at[journal.stem] < QUIET_S:
-                    return f"rank {process.seat} is not stuck"
+                    return f"rank {process.assigned_rank} is not stuck"
         return ""
 
     def is_flushed(self) -> bool:
@@ -73,13 +78,19 @@ class UnfinishedWork:
         if self._asked is None:
             self._asked, self._asked_at = list(filter(self._has_own_files, self._stuck)), time.monotonic()
             for journal in self._asked:
-                with contextlib.suppress(OSError), open(journal.stem + ".now", "r+b") as file:
-                    os.pwrite(file.fileno(), b"!", REQUEST_AT)
+                with contextlib.suppress(OSError), open(journal.stem + files.STATE, "r+b") as file:
+                    os.pwrite(file.fileno(), b"!", files.REQUEST_AT)
         done = (each.process and each.process.state and each.process.state.has_flushed for each in self._asked)
         return all(done) or time.monotonic() - self._asked_at > FLUSHING_S
 
     def _has_own_files(self, journal: Journal) -> bool:
-        return bool(journal.handle and {file.path for file in self._written_by(journal.handle)} - self._shared)
+        """A pipe to a child counts too."""
+        if journal.handle is None:
+            return False
+        fed = {pipe for each in self._others for pipe in _pipes(each, is_input=True)} & _pipes(
+            journal.handle, is_input=False
+        )
+        return bool(fed or {file.path for file in self._written_by(journal.handle)} - self._shared)
 
 
 def _open_files(process: psutil.Process) -> list[Any]:
@@ -88,9 +99,10 @@ def _open_files(process: psutil.Process) -> list[Any]:
     return []
 
 
-def _pipes(process: psutil.Process, *streams: int) -> set[str]:
+def _pipes(process: psutil.Process, is_input: bool) -> set[str]:
+    """That of its stdin, or those of its other descriptors."""
     found = set()
-    for stream in streams:
+    for link in Path(f"/proc/{process.pid}/fd").glob("0" if is_input else "[1-9]*"):
         with contextlib.suppress(OSError):
-            found.add(os.readlink(f"/proc/{process.pid}/fd/{stream}"))
+            found.add(os.readlink(link))
     return {each for each in found if each.startswith("pipe:")}

@@ -7,14 +7,14 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from ..diagnosis.emulation import limit_met
-from ..diagnosis.findings import Finding
-from ..diagnosis.job import Job
-from ..diagnosis.source import Sources
-from ..diagnosis.stalls import deadline_finding, stall_finding
-from ..diagnosis.verdict import Conclusion, diagnose
-from ..diagnosis.waiting import Standstill
-from ..diagnosis.world import Process, World
+from ..checks.findings import Finding
+from ..checks.gaps import limit_met
+from ..checks.registry import Conclusion
+from ..checks.stalls.stalls import STALL, deadline_finding
+from ..checks.verdict import diagnose
+from ..model.job import Job
+from ..model.waits.standstills import Standstill
+from ..model.world import Process, World
 
 # Files are read one after another, so one reading is no picture of a single moment. A standstill counts once
 # each of its processes has confirmed it anew, and any other finding once it has outlasted the records in flight.
@@ -26,8 +26,6 @@ CATCHING_S = 3  # for `mp.spawn` to raise a rank's error in its parent, which ma
 SUSPECT_S = 0.5  # for the native stacks of new suspects to come in
 SILENT_S, SILENT_ELSEWHERE_S = 2, 4  # a process that waits for nothing reports once a second
 
-_RUNS_ON = "devcheck lets the job run on, because "
-
 
 class Listener(Protocol):
     def found(self, finding: Finding) -> None: ...
@@ -36,13 +34,13 @@ class Listener(Protocol):
 
 
 @dataclass
-class _Sighting:
+class _Confirmation:
     picture: object
     since: float
     beats: dict[Process, list[int]] = field(default_factory=dict)  # the first three that were read
 
     def is_renewed(self, process: Process, beat: int) -> bool:
-        """Another node's next state may be as old as this sighting. The one after that is newer."""
+        """Another node's next state may be as old as the first. The one after that is newer."""
         seen = self.beats.setdefault(process, [beat])
         seen += [beat] * (beat != seen[-1] and len(seen) < 3)
         return beat >= seen[0] + CONFIRMING_BEATS and (len(seen) == 3 or not process.node)
@@ -50,23 +48,16 @@ class _Sighting:
 
 def _identity(finding: Finding) -> Hashable:
     """The same while more ranks join a finding, or a stalled rank moves."""
-    return finding.code, *((site.file, site.line) for site in finding.sites[:1] if finding.code != "stall")
+    return finding.code, *((site.file, site.line) for site in finding.sites[:1] if finding.code != STALL.name)
 
 
-def _way_out(finding: Finding) -> str:
-    return next((note.removeprefix("devcheck ") for note in finding.notes if note.startswith(_RUNS_ON)), "")
-
-
-def _is_about_connections(conclusion: Conclusion) -> bool:
-    is_fallout = bool(conclusion.death and conclusion.death.is_transport_error)
-    return conclusion.finding.code in ("collective-timeout", "transport-failure") or is_fallout
+def _runs_on(finding: Finding) -> str:
+    return f"lets the job run on, because {finding.way_out}"
 
 
 class Watchdog:
-    def __init__(
-        self, job: Job, sources: Sources, stall_after_s: float, ignored: frozenset[str], stop_after_s: float | None
-    ) -> None:
-        self.job, self.sources, self.stall_after_s, self.ignored = job, sources, stall_after_s, ignored
+    def __init__(self, job: Job, stall_after_s: float, ignored: frozenset[str], stop_after_s: float | None) -> None:
+        self.job, self.stall_after_s, self.ignored = job, stall_after_s, ignored
         self._stop_after_s = math.inf if stop_after_s is None else stop_after_s
         self.survived: list[Finding] = []
         self.conclusions: list[Conclusion] = []
@@ -77,7 +68,7 @@ class Watchdog:
         self._frozen: list[Conclusion] = []
         self._frozen_worlds: set[World] = set()
         self._all_frozen = False
-        self._sightings: dict[World, _Sighting] = {}
+        self._confirmations: dict[World, _Confirmation] = {}
         self._first_seen: dict[Hashable, float] = {}
         self._beats: dict[Process, tuple[int, float]] = {}
         self._announced: dict[Hashable, Finding] = {}
@@ -86,11 +77,11 @@ class Watchdog:
     def findings(self) -> list[Finding]:
         return [conclusion.finding for conclusion in self.conclusions]
 
-    def review(self, status: int | None, about_nodes: list[Finding]) -> dict[World, Standstill]:
+    def review(self, status: int | None) -> dict[World, Standstill]:
         """Returns the worlds that are proved unable to go on. `status` is the command's, once it is over."""
         now = time.monotonic()
         self._notice_silence(now)
-        verdict = diagnose(self.job, self.sources, status)
+        verdict = diagnose(self.job, status, self.stall_after_s)
         if verdict.suspects != self.suspects:
             self.suspects, self._suspected_at = verdict.suspects, now
         self._confirm(verdict.standstills, now)
@@ -105,44 +96,38 @@ class Watchdog:
         self.is_pending = len(holding) < len(fresh) or len(self.standstills) < len(verdict.standstills)
         self.is_pending |= bool(self.suspects) and now - self._suspected_at < SUSPECT_S
         self.conclusions = self._frozen + [self._with_way_out(each, each.world in proved) for each in holding]
-        if (
-            status is None
-            and "stall" not in self.ignored
-            and not any(each.world in self.standstills for each in holding)
-        ):
-            stall = stall_finding(self.job, self.stall_after_s, self.sources)
-            self.conclusions += [Conclusion(stall)] if stall else []
-        if any(each.severity == "error" for each in about_nodes):  # closed connections are its fallout
-            self.conclusions = [each for each in self.conclusions if not _is_about_connections(each)]
-        self.conclusions += [Conclusion(each) for each in about_nodes if each.code not in self.ignored]
+        if any(each.world in self.standstills for each in holding):  # which says more than a note on its length
+            self.conclusions = [each for each in self.conclusions if each.finding.severity != "note"]
         explained = {each.world for each in self.conclusions if each.finding.severity == "error"}
         return {world: standstill for world, standstill in proved.items() if world in explained or limit_met(self.job)}
 
     def _confirm(self, standstills: dict[World, Standstill], now: float) -> None:
-        sightings, self.standstills = {}, {}
+        confirmations, self.standstills = {}, {}
         for world, standstill in standstills.items():
             states = {each: each.state for each in standstill.processes if each.state}
-            awaited = {each: [block.operation for block in blocks] for each, blocks in standstill.blocks.items()}
+            awaited = {each: [wait.operation for wait in waits] for each, waits in standstill.stuck_waits.items()}
             picture = ({each: each.operations for each in states}, awaited)
-            sighting = self._sightings.get(world)
-            if sighting is None or sighting.picture != picture:
-                sighting = _Sighting(picture, now)
-            sightings[world] = sighting
-            renewed = [sighting.is_renewed(each, state.beat) for each, state in states.items()]
+            confirmation = self._confirmations.get(world)
+            if confirmation is None or confirmation.picture != picture:
+                confirmation = _Confirmation(picture, now)
+            confirmations[world] = confirmation
+            renewed = [confirmation.is_renewed(each, state.beat) for each, state in states.items()]
             settle_s = min(UNDOABLE_SETTLE_S, self._stop_after_s) * bool(standstill.undoable or standstill.may_end_soon)
-            if all(renewed) and now - sighting.since >= settle_s:
+            if all(renewed) and now - confirmation.since >= settle_s:
                 self.standstills[world] = standstill
-        self._sightings = sightings
+        self._confirmations = confirmations
 
     def _is_final(self, world: World, standstill: Standstill, now: float) -> bool:
         patience_s = math.inf if standstill.undoable else ENDING_S * bool(standstill.may_end_soon)
-        return now - self._sightings[world].since >= min(patience_s, self._stop_after_s)
+        return now - self._confirmations[world].since >= min(patience_s, self._stop_after_s)
 
     def _holds(self, conclusion: Conclusion, now: float) -> bool:
         key = _identity(conclusion.finding)
-        if key in self._announced or (conclusion.rests_on_waits and conclusion.world in self.standstills):
+        if key in self._announced or conclusion.finding.severity == "note":
             return True
-        may_be_caught = conclusion.death and conclusion.death.process.spawn_index is not None
+        if conclusion.rests_on_waits and conclusion.world in self.standstills:
+            return True
+        may_be_caught = conclusion.death and conclusion.death.process.role.spawn_index is not None
         settle_s = CATCHING_S if may_be_caught else SETTLE_S
         return not conclusion.rests_on_waits and now - self._first_seen[key] >= settle_s
 
@@ -151,14 +136,14 @@ class Watchdog:
         if standstill and standstill.undoable and is_final:
             conclusion.finding.notes.append(f"`--stop-after` ends this wait, although {standstill.undoable}")
         elif standstill and not is_final:
-            way_out = standstill.undoable or standstill.may_end_soon
+            conclusion.finding.way_out = standstill.undoable or standstill.may_end_soon
             advice = "; `--stop-after S` would end it" * (self._stop_after_s == math.inf and bool(standstill.undoable))
-            conclusion.finding.notes.append(_RUNS_ON + way_out + advice)
+            conclusion.finding.notes.append(f"devcheck {_runs_on(conclusion.finding)}{advice}")
         return conclusion
 
     def _notice_silence(self, now: float) -> None:
         for process in self.job.processes:
-            if process.runs_torch and not process.is_over:
+            if process.role.runs_torch and not process.is_over:
                 latest = process.state.beat if process.state else 0
                 beat, heard_at = self._beats.get(process, (-1, now))
                 self._beats[process] = (latest, heard_at if beat == latest else now)
@@ -191,7 +176,7 @@ class Watchdog:
         self.conclusions = sorted(adopted + kept, key=lambda each: each.finding.severity != "error")
 
     def time_out(self, timeout_s: float) -> None:
-        stall = deadline_finding(self.job, timeout_s, self.sources)
+        stall = deadline_finding(self.job, timeout_s)
         errors = [each for each in self.conclusions if each.finding.severity == "error"]
         warnings = [each for each in self.conclusions if each.finding.severity == "warning"]
         self.conclusions = [*errors, Conclusion(stall), *warnings]
@@ -207,7 +192,7 @@ class Watchdog:
         for key, finding in reversed(current.items()):
             if key not in self._announced:
                 listener.found(finding)
-            elif (way_out := _way_out(finding)) and not _way_out(self._announced[key]):
-                listener.say(way_out)  # a mismatch is known before the ranks are seen to be stuck in it
+            elif finding.way_out and not self._announced[key].way_out:
+                listener.say(_runs_on(finding))  # a mismatch is known before the ranks are seen to be stuck in it
         self._announced = current
         return changed

@@ -9,8 +9,9 @@ import uuid
 import weakref
 from typing import Any
 
-from ..agent import gpus
-from ..agent.visibility import select_visible
+from ..agent.probes.devices import gpus
+from ..protocol import environment
+from ..protocol.visibility import select_visible
 
 NAME = "devcheck virtual GPU"
 TOTAL_BYTES = 80 << 30
@@ -56,7 +57,7 @@ def visible() -> list[Gpu]:
     """As with the driver, `CUDA_VISIBLE_DEVICES` may change until CUDA is first used."""
     if _visible is not None:
         return _visible
-    numbers = list(range(int(os.environ["DEVCHECK_VIRTUAL_GPUS"])))
+    numbers = list(range(int(os.environ[environment.VIRTUAL_GPUS])))
     if "CUDA_VISIBLE_DEVICES" in os.environ:
         identities = {number: f"GPU-{uuid_of(number)}" for number in numbers}
         numbers = select_visible(os.environ["CUDA_VISIBLE_DEVICES"], identities)
@@ -98,7 +99,7 @@ def use(index: int, how: str) -> Gpu:
     chosen = gpu(index)
     if not chosen.has_context:
         chosen.has_context = True
-        gpus.record_context(index, how)
+        gpus.record_context(index, how, number=gpu(index).number)
     return chosen
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from support import GATE, Running, forking_script, open_gate, script
 
-from devcheck.agent.segments import MOST_BYTES
+from devcheck.agent.writing.segments import MOST_BYTES
 
 # Each call is new, and long enough to fill several segments quickly.
 NEW_CALLS = """

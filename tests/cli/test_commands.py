@@ -1,9 +1,12 @@
 import os
 import pty
+import re
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 
+import msgspec
 import pytest
 from support import Running, devcheck
 
@@ -67,3 +70,30 @@ def test_a_terminal_gets_colour_unless_it_asks_for_none(settings, coloured):
     shown = os.read(ours, 10_000)
     os.close(ours), os.close(theirs)
     assert b"error[stall]" in shown and (b"31m" in shown) == coloured
+
+
+def test_version_and_completion():
+    assert devcheck("--version").stdout == f"devcheck {metadata.version('devcheck')}\n"
+    for typed, offered in [("wat", "watch"), ("explain dead", "deadlock"), ("run ddp-ha", "ddp-hang")]:
+        words = {"COMP_WORDS": f"devcheck {typed}", "COMP_CWORD": str(len(typed.split()))}
+        assert devcheck(env={**os.environ, **words, "_DEVCHECK_COMPLETE": "complete_bash"}).stdout.split() == [offered]
+
+
+@pytest.mark.parametrize("command", ["", "list", "run", "watch", "attach", "probe", "report", "explain", "bisect"])
+def test_help_is_whole_and_shows_no_python(command):
+    text = devcheck(*command.split(), "--help").stdout
+    assert text.startswith(f"Usage: devcheck {command}") and not re.search(
+        r"<[a-z]+[>\[]|\.\.\.\]\.|[a-z ]\.\.\.$", text, re.M
+    )
+
+
+def test_a_release_that_is_too_old_is_named_when_a_scenario_needs_it():
+    Path("site/torchmetrics-0.6.0.dist-info").mkdir(parents=True)
+    Path("site/torchmetrics-0.6.0.dist-info/METADATA").write_text("Name: torchmetrics\nVersion: 0.6.0\n")
+    done = devcheck("run", "ddp-hang", env={**os.environ, "PYTHONPATH": os.path.abspath("site")})
+    assert done.status != 0 and "this environment has torchmetrics 0.6.0" in done.stderr
+
+
+def test_installing_asks_for_no_release_of_what_the_user_may_be_diagnosing():
+    needs = msgspec.toml.decode((Path(__file__).parents[2] / "pyproject.toml").read_bytes())["project"]["dependencies"]
+    assert {"torch", "pytorch-lightning", "torchmetrics", "transformers"} <= set(needs)

@@ -9,8 +9,9 @@ import pytest
 from programs import Program, run_table
 from support import devcheck, script, torchrun, watch
 
-from devcheck.diagnosis.findings import SEVERITIES
-from devcheck.report.explanations import explanations
+from devcheck.checks import explanations
+from devcheck.checks.findings import Code
+from devcheck.discovery import modules_in
 
 ROOT = Path(__file__).parents[2]
 MODEL = "torch.manual_seed(rank)\nmodel = DDP(nn.Linear(4, 4).cuda())\n"
@@ -20,17 +21,27 @@ def blocks(text, language):
     return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
 
 
+def modules_of(family):
+    return modules_in(f"devcheck.checks.{family.name}")
+
+
 def test_every_code_is_explained_by_the_manuals_own_text():
-    assert list(explanations()) == list(SEVERITIES)
-    assert devcheck("explain", "deadlock").stdout in (ROOT / "docs/findings.md").read_text()
+    modules = [each for family in ROOT.glob("devcheck/checks/*/__init__.py") for each in modules_of(family.parent)]
+    codes = {code for module in modules for code in vars(module).values() if isinstance(code, Code)}
+    assert sorted(code.name for code in codes) == sorted(explanations.files())
+    index, listed = (ROOT / "docs/findings.md").read_text(), devcheck("explain").stdout
+    for name, severity in codes:
+        assert str(explanations.files()[name].relative_to(ROOT)) in index and name in listed
+        assert explanations.gist(name).lower().startswith(severity)
+    assert devcheck("explain", "deadlock").stdout == explanations.explanation("deadlock")
     assert devcheck("explain", "deadlok").status == 2
 
 
 def test_each_failing_example_gets_its_code_and_each_fix_gets_none(tmp_path):
     table = {
         f"{code}.{kind}": Program(MODEL + example, backend="nccl", gpus=True, deadline=5 if code == "stall" else 60)
-        for code, text in explanations().items()
-        for kind, example in zip(("failing", "fixed"), blocks(text, "python"), strict=True)
+        for code in explanations.files()
+        for kind, example in zip(("failing", "fixed"), blocks(explanations.explanation(code), "python"), strict=True)
     }
     found = {
         name: [each["code"] for each in outcome["findings"]]

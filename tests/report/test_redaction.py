@@ -7,9 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from devcheck.report.redaction import Redactor, allowed
-from devcheck.report.run import Outcome, Run
-from devcheck.report.secret_search import secrets_in
+from devcheck.checks.outcome import Outcome
+from devcheck.report.privacy.redaction import Redactor, allowed
+from devcheck.report.privacy.secret_search import secrets_in
+from devcheck.report.run import Run
 
 ALPHABETS = {
     "a": string.ascii_letters + string.digits,

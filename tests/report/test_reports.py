@@ -12,7 +12,7 @@ import pytest
 from markdown_it import MarkdownIt
 from support import devcheck, forking_script, watch
 
-from devcheck.report import json_report
+from devcheck.report.formats import json_report
 
 SAVED = Path(__file__).with_name("format-1")
 SCHEMA = json.loads((Path(__file__).parents[2] / "docs/report.schema.json").read_text())
@@ -51,7 +51,7 @@ def test_a_saved_folder_of_format_1_opens_whole_without_its_scripts(kind, cases)
     jsonschema.validate(document, SCHEMA)
     saved = json.loads((SAVED / kind / "run.json").read_text())
     for finding in (each for result in saved["scenarios"] for each in result["buggy"]["findings"]):
-        finding["blamed"] = []  # it is newer than these runs
+        finding.update(blamed=[], way_out="")  # they are newer than these runs
     for outcome in (result[path] for result in saved["scenarios"] for path in ("buggy", "fixed")):
         outcome.update(checked=None, stacks=[])  # and so are these
     assert document.get("scenarios", []) == saved["scenarios"] and (saved["outcome"] or {}).keys() <= document.keys()

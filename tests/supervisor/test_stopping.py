@@ -84,6 +84,16 @@ def test_what_a_stuck_rank_has_buffered_reaches_its_file_and_its_logs_hold_nothi
     assert [Path(f"loss-{rank}.csv").read_text() for rank in (0, 1)] == ["0.25"] * 2
 
 
+def test_what_a_stuck_ranks_logging_handler_holds_reaches_its_file():
+    holding = """
+        import logging.handlers
+        logging.root.addHandler(logging.handlers.MemoryHandler(99, target=logging.FileHandler(f"log-{rank}")))
+        logging.warning("held")
+    """
+    assert watch(*stuck(holding)).codes == ["deadlock"]
+    assert [Path(f"log-{rank}").read_text() for rank in (0, 1)] == ["held\n"] * 2
+
+
 def test_a_stuck_ranks_child_gets_one_sigterm_and_time_to_act_on_it():
     child = "trap 'echo TERM >> heard; sleep 0.5; touch uploaded; exit' TERM; touch ready; while :; do sleep 0.05; done"
     starting = (

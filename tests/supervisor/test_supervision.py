@@ -212,7 +212,7 @@ def test_the_run_folder_is_private_ignored_by_git_and_keeps_the_traceback():
 
 def test_a_fault_in_the_agent_is_reported_and_spares_the_job():
     forking_script("""
-        sys.modules["_devcheck.agent.paths"].path_of = None
+        sys.modules["_devcheck.agent.call_sites.paths"].path_of = None
         total = torch.ones(1)
         dist.all_reduce(total)
         print(total.item())

@@ -1,0 +1,3 @@
+"""Every collective, send and receive, from its issue to the place where it is waited for."""
+
+STAGE = "world"

@@ -1,0 +1,3 @@
+"""What devcheck must know, and have done, before it stops a rank."""
+
+STAGE = "torch"

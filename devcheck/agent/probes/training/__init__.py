@@ -1,0 +1,3 @@
+"""Samples of what data-parallel ranks train on and compute."""
+
+STAGE = "world"

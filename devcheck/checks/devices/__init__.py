@@ -1,0 +1,1 @@
+"""Tensors and contexts on the wrong device."""

@@ -1,0 +1,1 @@
+"""Crashes, timeouts and broken connections."""

@@ -1,0 +1,1 @@
+"""Long waits that nothing proves endless."""

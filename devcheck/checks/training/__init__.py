@@ -1,0 +1,1 @@
+"""Jobs that succeed with a wrong model."""

@@ -1,1 +1,0 @@
-"""Pure functions from records to findings. No torch, no I/O."""

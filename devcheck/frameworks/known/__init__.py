@@ -1,0 +1,1 @@
+"""A module for each framework. See definition.py for what it can say."""

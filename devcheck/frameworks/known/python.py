@@ -1,0 +1,11 @@
+"""The standard library, and the packages that nearly every job has on its stacks."""
+
+from __future__ import annotations
+
+from ..definition import Framework
+
+FRAMEWORK = Framework(
+    packages=("numpy", "devcheck", "_pytest", "pluggy"),
+    harmless_threads=("multiprocessing.queues", "multiprocessing.resource_sharer", "filelock"),
+    plumbing=(".contextlib.", ".functools.", ".typing_extensions.", ".runpy.", "._devcheck.", ".util"),
+)

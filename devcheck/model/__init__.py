@@ -1,0 +1,1 @@
+"""The job as its records show it. No torch, no I/O."""

@@ -1,0 +1,1 @@
+"""How ranks have failed, and which failure follows from which."""

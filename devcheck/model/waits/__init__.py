@@ -1,0 +1,1 @@
+"""Who waits for whom, and which of those waits can never end."""

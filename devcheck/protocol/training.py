@@ -1,0 +1,91 @@
+"""Records of data-parallel training. They hold digests, and none of the user's data."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from .encoding import Record
+from .values import Stack
+
+Drives = Literal["early-stopping", "checkpoint", "schedule"]
+
+
+@dataclass
+class PassRecord(Record, kind="pass"):
+    """A DataLoader has given the first batch of a pass over its data."""
+
+
+@dataclass
+class ReplicaRecord(Record, kind="replica", is_lasting=True):
+    """A model is trained data-parallel."""
+
+    group: int
+    model: int  # its number within the group
+    is_sharded: bool = False
+    is_exempt: bool = False  # only in records of version 1, whose agent gave up on some models
+
+
+@dataclass
+class Sample(Record):
+    """The `count`th of a series, to compare with the same one of the group's other ranks."""
+
+    group: int
+    model: int
+    series: str  # tells this series from the others of its kind
+    count: int
+    frames: Stack
+
+
+@dataclass
+class BatchRecord(Sample, kind="batch"):
+    """Digests of one forward."""
+
+    digest: int = 0  # of the model's inputs,
+    loaded: int | None = None  # of what a DataLoader gave last,
+    output: int | None = None  # of the model's output,
+    loss: int | None = None  # and of what `backward()` began at
+    has_backward: bool = True
+
+
+@dataclass
+class WeightsRecord(Sample, kind="weights"):
+    """At one of the first forwards. Its count is the number of collectives in the group so far."""
+
+    names: Sequence[str]
+    before: Sequence[int] = ()  # a digest for each name
+
+
+@dataclass
+class StepRecord(WeightsRecord, kind="step"):
+    """Around a step of an optimizer."""
+
+    after: Sequence[int] = ()
+    gradients: Sequence[int] = ()
+    unreduced: Sequence[int] = ()  # the positions of the parameters that DDP does not know to train
+    rates: Sequence[float] = ()
+    wrapped: bool = True  # a forward went through DDP since the last step
+    synced: bool = True  # the last one was outside `no_sync`
+    hooked: bool = False  # DDP has a communication hook
+    forwards: int = 0  # through DDP, so far
+
+
+@dataclass
+class EndRecord(WeightsRecord, kind="end"):
+    """After an optimizer's last step. The program may have changed the parameters since, but not the glimpses."""
+
+    steps: int = 0
+    glimpsed: Sequence[tuple[str, int]] = ()  # a parameter, and the step after which a few of its elements were copied
+    glimpses: Sequence[int] = ()  # a digest for each
+    exchanged: bool = False  # collectives since the last step were large enough to have averaged the parameters
+
+
+@dataclass
+class DecisionRecord(Sample, kind="decision"):
+    """A value that steers training."""
+
+    drives: Drives
+    key: str
+    value: str = ""  # as text, since JSON has no NaN
+    logged_at: Stack = ()

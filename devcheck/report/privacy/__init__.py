@@ -1,0 +1,1 @@
+"""Keeps secrets, names and addresses out of a report."""

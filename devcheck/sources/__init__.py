@@ -1,0 +1,1 @@
+"""Where records come from: journals, other nodes, stack samples and NVML."""

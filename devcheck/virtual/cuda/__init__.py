@@ -1,0 +1,1 @@
+"""`torch.cuda` and NCCL, served by the CPU and by gloo."""

@@ -1,0 +1,1 @@
+"""`devcheck list` and `devcheck run`."""
