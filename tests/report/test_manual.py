@@ -32,7 +32,7 @@ def test_every_code_is_explained_by_the_manuals_own_text():
     index, listed = (ROOT / "docs/findings.md").read_text(), devcheck("explain").stdout
     for name, severity in codes:
         assert str(explanations.files()[name].relative_to(ROOT)) in index and name in listed
-        assert explanations.gist(name).lower().startswith(severity)
+        assert explanations.gist(name).split()[1].strip(".;") == severity
     assert devcheck("explain", "deadlock").stdout == explanations.explanation("deadlock")
     assert devcheck("explain", "deadlok").status == 2
 

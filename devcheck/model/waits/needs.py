@@ -24,7 +24,7 @@ class Need(NamedTuple):
 
 
 def role(operation: Operation) -> tuple:
-    """Ranks with the same part in one row need the same, however many they are."""
+    """Ranks with the same part in one collective need the same, however many they are."""
     sequence, rank, position = operation
     call = operation.call
     if call is None or sequence.kind == "channel":
@@ -88,7 +88,7 @@ def _has_open_receive(sequence: OpSequence, channels: list[OpSequence]) -> bool:
 
 
 def has_gone(job: Job, sequence: OpSequence, rank: int) -> bool:
-    """Whether this rank will never again issue anything on this line."""
+    """Whether this rank will never again issue anything in this sequence."""
     group = sequence.group
     process = process_of(job, group.world, rank)
     if process is None:

@@ -1,6 +1,7 @@
 """Which waits can never end.
 
-Each host, each of NCCL's launches and each row has a condition: "this never gets on". All are assumed to hold, and then
+Each host, each of NCCL's launches and each collective has a condition: "this never gets on".
+All are assumed to hold, and then
 each is refuted that something free could end. What remains holds for ever. The work is linear in the number of waits.
 """
 
@@ -38,7 +39,7 @@ class _Condition:
 
 @dataclass
 class _Obstacle:
-    """Why one part in one row may never complete."""
+    """Why one part in one collective may never complete."""
 
     condition: _Condition
     never_comes: dict[int, _Condition]
@@ -238,7 +239,7 @@ class Proof:
         return self._all([self._hosts[process], kernel.never_starts if is_its_own else kernel.never_ends])
 
     def _kernel_at(self, process: Process, sequence: OpSequence, position: int) -> _Kernel | None:
-        """The kernel of this operation, or the last listed one before it on its line."""
+        """The kernel of this operation, or the last listed one before it in its sequence."""
         for kernel in reversed(self._kernels.get(process, ())):
             if any(each.sequence is sequence and each.position <= position for each in kernel.operations):
                 return kernel
