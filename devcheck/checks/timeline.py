@@ -51,7 +51,10 @@ def timeline(job: Job, conclusions: list[Conclusion]) -> Timeline | None:
     focus = collective[1] if collective else max(0, sequence.length - 1 - SHOWN_AFTER)
     positions = range(max(0, focus - SHOWN_BEFORE), min(sequence.length, focus + SHOWN_AFTER + 1))
     seen = [rank for rank in sequence.members if rank in sequence.group.world.ranks]
-    steps = {rank: tuple(_step(sequence.call(rank, position), job.scripts) for position in positions) for rank in seen}
+    calls = {rank: [sequence.call(rank, position) for position in positions] for rank in seen}
+    distinct = {id(call): call for each in calls.values() for call in each}  # equal calls are one object
+    described = {key: _step(call, job.scripts) for key, call in distinct.items()}
+    steps = {rank: tuple(described[id(call)] for call in each) for rank, each in calls.items()}
     lanes = [Lane(ranks, list(each)) for ranks, each in wording.fold(steps, lambda each: each)[:MOST_LANES]]
     lanes.sort(key=lambda lane: lane.ranks)
     return Timeline(wording.ranks(seen), positions.start + 1, focus + 1 if collective else None, lanes)

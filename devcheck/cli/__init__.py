@@ -12,6 +12,9 @@ import typer
 from ..errors import DevcheckError
 from . import commands, streams, usage
 
+# A wide job is many objects that all stay, and collecting at the usual pace would double the time to a verdict.
+GC_THRESHOLD = 50_000
+
 app = typer.Typer(
     no_args_is_help=True,
     rich_markup_mode=None,
@@ -47,6 +50,7 @@ def _devcheck(
 
 
 def main() -> None:
+    gc.set_threshold(GC_THRESHOLD)
     atexit.register(gc.freeze)  # a last collection would only delay the exit
     streams.prepare()
     try:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from ..protocol import environment
@@ -173,7 +174,7 @@ class Process:
     def setting(self, name: str) -> int | None:
         return environment.number_in(self.header.environment, name)
 
-    @property
+    @cached_property
     def attempt(self) -> int:
         return environment.number_in(self.header.environment, environment.ROUND, "TORCHELASTIC_RESTART_COUNT") or 0
 

@@ -1,8 +1,8 @@
 """Which waits can never end.
 
 Each host, each of NCCL's launches and each collective has a condition: "this never gets on".
-All are assumed to hold, and then
-each is refuted that something free could end. What remains holds for ever. The work is linear in the number of waits.
+All are assumed to hold, and then each is refuted that something free could end. What remains holds for ever.
+The work is linear in the number of waits.
 """
 
 from __future__ import annotations
