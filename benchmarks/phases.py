@@ -1,5 +1,6 @@
 """One diagnosis in each phase of a wide job, from records that are made up in memory, as the agent would write them."""
 
+import gc
 from collections.abc import Callable
 
 from measuring import ratios, seconds, show, spread
@@ -130,6 +131,7 @@ def diagnosis_seconds(phase: Callable[[int, int], Story], size: int) -> float:
                 reader.observe(process, state)
         outcome_of(job, diagnose(job, stall_after_s=1).conclusions)
 
+    gc.collect()  # the job of the round before
     return seconds(read_and_diagnose)
 
 
