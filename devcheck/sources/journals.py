@@ -72,8 +72,8 @@ class Journals:
         """Segments that `are_shared` with other nodes are left to the agent, which keeps the latest."""
         spent, self._read_segments = [] if are_shared else self._read_segments, []
         while self._finished_bytes > MOST_FINISHED_BYTES and not are_shared:
-            files, size = self._finished.popleft()
-            spent, self._finished_bytes = spent + files, self._finished_bytes - size
+            paths, size = self._finished.popleft()
+            spent, self._finished_bytes = spent + paths, self._finished_bytes - size
         for path in spent:
             with contextlib.suppress(OSError):
                 os.unlink(path)

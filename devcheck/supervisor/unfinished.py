@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -44,13 +45,9 @@ class UnfinishedWork:
         ranks = {each.handle for each in [*self._free, *helped] if each.handle}
         still = {each.handle for each in self._stuck if each.handle} - ranks
         inherited = {file.path for each in still for file in self._written_by(each)}
-        pipes = {pipe for each in self._stuck if each.handle for pipe in _pipes(each.handle, is_input=False)}
+        readers = self._readers_of(each.handle for each in self._stuck if each.handle)
         # One that handles SIGTERM finishes by itself. One that reads a stuck rank's output cannot finish before it.
-        others = {
-            each
-            for each in self._others
-            if not has_signal(each, "SigCgt", signal.SIGTERM) and not _pipes(each, is_input=True) & pipes
-        }
+        others = {each for each in self._others - readers if not has_signal(each, "SigCgt", signal.SIGTERM)}
         for file in (file for each in ranks | others for file in self._written_by(each)):
             with contextlib.suppress(OSError):
                 is_log = file.flags & os.O_APPEND or file.path in inherited
@@ -87,10 +84,13 @@ class UnfinishedWork:
         """A pipe to a child counts too."""
         if journal.handle is None:
             return False
-        fed = {pipe for each in self._others for pipe in _pipes(each, is_input=True)} & _pipes(
-            journal.handle, is_input=False
-        )
-        return bool(fed or {file.path for file in self._written_by(journal.handle)} - self._shared)
+        readers = self._readers_of([journal.handle])
+        return bool(readers or {file.path for file in self._written_by(journal.handle)} - self._shared)
+
+    def _readers_of(self, ranks: Iterable[psutil.Process]) -> set[psutil.Process]:
+        """The other processes whose stdin is a pipe from one of these."""
+        pipes = {pipe for each in ranks for pipe in _pipes(each, is_input=False)}
+        return {each for each in self._others if _pipes(each, is_input=True) & pipes}
 
 
 def _open_files(process: psutil.Process) -> list[Any]:
