@@ -55,6 +55,7 @@ class Nodes:
         self.own = Manifest(0, socket.gethostname(), self._job.scripts.folder, [], {}, version=VERSION)
         self.leader: Peer | None = None  # None while this node leads
         self.peers: list[Peer] = []  # whose records are read
+        self.shares_records = False  # for now: a rank that only joins late seems at first to be elsewhere
         self._published_at = self._read_at = 0.0
         self._events: object = None
         self._waits: object = None
@@ -73,6 +74,7 @@ class Nodes:
         """Once `frozen`, the job is being ended from outside, and its further records would mislead."""
         local = self._local()
         found = meetings([each for each in local if not _is_standalone(each)]) if self._roster else set()
+        self.shares_records = bool(found or self.peers)
         is_new = not found <= set(self.own.meetings)
         self.own.meetings = sorted({*self.own.meetings, *found})
         if self._roster is None or not self.own.meetings:

@@ -149,7 +149,7 @@ class Session:
         self.tree.include(self._journals.handles.values())
         self._gpus.merge()
         nodes.exchange(frozen=is_stopped)
-        self._journals.delete_read(are_shared=bool(nodes.own.meetings))
+        self._journals.delete_read(are_shared=nodes.shares_records)
         proved = watchdog.review(status)
         suspects = watchdog.suspects | nodes.suspects
         self._host_waits.look_at([each for each in self._journals.local() if each.process in suspects])

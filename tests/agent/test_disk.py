@@ -100,3 +100,12 @@ def test_a_folder_that_vanishes_is_named_at_once_and_the_job_runs_on(gone, tmp_p
     done = running.finish()
     assert done.stdout.count("finished") == 2 and "Traceback" not in done.stdout
     assert done.status == (2 if gone == "runs" else 0) and list(Path("runs").glob("*/run.json"))
+
+
+def test_read_segments_are_deleted_although_a_late_rank_seemed_to_be_on_another_node():
+    late = "import glob\nrank = os.fork() and 1\n"
+    late += "while rank and not glob.glob('.devcheck/*/node.json'):\n    time.sleep(0.01)\n"
+    joining = f"dist.init_process_group('gloo', 'file://{Path.cwd()}/store', rank=rank, world_size=2)\n"
+    script(NEW_CALLS + late + joining + "issue(1000)\ndist.barrier()\nrank and os.wait()\nos._exit(0)")
+    Running.watch("python", "train.py").finish().assert_clean()
+    assert len(list(Path(".devcheck").rglob("*.[1-9]*.jsonl"))) == 2
