@@ -6,7 +6,6 @@ import _thread
 import contextlib
 import os
 import signal
-import sys
 import threading
 import time
 from collections.abc import Sequence
@@ -146,7 +145,7 @@ def _backend_time() -> float:
 
 
 def _main_frame() -> FrameType | None:
-    return sys._current_frames().get(threading.main_thread().ident or 0)
+    return stacks.of_threads().get(threading.main_thread().ident or 0)
 
 
 def _position() -> _Position:
@@ -165,7 +164,7 @@ def _awaited(thread: ThreadState) -> Sequence[OpId]:
 
 
 def _describe_threads(state: State, is_waiting: bool) -> None:
-    frames = sys._current_frames()
+    frames = stacks.of_threads()
     del frames[threading.get_ident()]  # a cycle through this frame would keep the job's frames, and their tensors
     main = threading.main_thread().ident or 0
     top, waits, others = frames.get(main), [], {}
@@ -192,7 +191,7 @@ def _joined_child(top: FrameType | None) -> int | None:
             return None
         call = (stacks.module_of(frame), frame.f_code.co_name)
         if call in (("multiprocessing.process", "join"), ("subprocess", "wait")):
-            names = frame.f_locals
+            names = stacks.locals_of(frame)
             child = getattr(names["self"], "_popen", names["self"])
             return getattr(child, "pid", None) if names.get("timeout") is None else None
     return None

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import gc
+import itertools
+import operator
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any, Optional
 
@@ -13,6 +16,7 @@ from ..frameworks.ownership import LIBRARY, OWN, USER, owner_of
 from ..protocol.values import Frame, Stack
 
 MOST_FRAMES = 40
+_CALLER = operator.attrgetter("f_back")
 _IS_FUNCTION = 1  # `inspect.CO_OPTIMIZED`
 
 Position = tuple[FrameType, Optional[int]]  # the line is None for the one that the frame is at
@@ -40,10 +44,34 @@ def is_users_file(file: str) -> bool:
     return _owners.get(file, owner_of(file)) == USER
 
 
-def walk(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
+def _without_collecting(read: Callable[..., Any], *args: Any) -> Any:
+    """Read another thread's frames.
+
+    Python 3.11 may collect garbage in the middle of that. A finalizer then lets the other thread run and leave the
+    frame, and the process crashes. No bytecode runs between these steps, so no thread sees the collector off.
+    """
+    if sys.version_info[:2] != (3, 11):
+        return read(*args)
+    was_on: list[bool] = []
+    pause = map(was_on.append, map(operator.call, [gc.isenabled])), map(operator.call, [gc.disable])
+    resume = map(operator.call, itertools.compress([gc.enable], was_on))
+    return list(itertools.chain(*pause, itertools.starmap(read, [args]), resume))[2]
+
+
+def of_threads() -> dict[int, FrameType]:
+    """The innermost frame of each."""
+    return _without_collecting(sys._current_frames)
+
+
+def locals_of(frame: FrameType) -> Any:
+    return _without_collecting(getattr, frame, "f_locals")
+
+
+def walk(frame: FrameType | None) -> list[FrameType]:
+    """The frame and its callers."""
+    frames = [frame] if frame else []
+    _without_collecting(frames.extend, filter(None, map(_CALLER, frames)))  # which goes on over what it has added
+    return frames
 
 
 def describe(frame: FrameType, line: int | None = None) -> Frame:
@@ -76,10 +104,10 @@ def variables(frame: FrameType) -> dict[str, Any]:
     """
     code = frame.f_code
     if sys.version_info >= (3, 13) or not code.co_flags & _IS_FUNCTION:
-        return dict(frame.f_locals)
+        return dict(locals_of(frame))
     if "locals" in code.co_names or "vars" in code.co_names:
         return {}
-    left_on_frame = frame.f_locals
+    left_on_frame = locals_of(frame)
     found = dict(left_on_frame)
     if sys.gettrace() is None and sys.getprofile() is None:
         for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):

@@ -175,14 +175,14 @@ def _synchronisation(top: FrameType | None, state: ThreadState) -> tuple[Blocked
     """The kind of synchronisation that a thread's Python frames show, if any, and its stream or event."""
     frame, call = _innermost(top)
     if frame and call == ("torch.cuda.streams", "synchronize"):
-        owner = frame.f_locals["self"]
+        owner = stacks.locals_of(frame)["self"]
         return "stream", owner.cuda_stream if isinstance(owner, torch.cuda.Stream) else streams.token_of(owner)
     if call in (("torch.cuda", "synchronize"), ("torch.accelerator", "synchronize")):
         return "device", None
     if frame and call == ("torch.distributed.distributed_c10d", "destroy_process_group"):
-        return "device" if frame.f_locals.get("pg") is torch.distributed.group.WORLD else "", None
+        return "device" if stacks.locals_of(frame).get("pg") is torch.distributed.group.WORLD else "", None
     # NCCL's barrier synchronises the current stream. One on the CPU waits for no stream.
-    if frame and call == ("torch.distributed.distributed_c10d", "barrier") and not frame.f_locals["async_op"]:
+    if frame and call == ("torch.distributed.distributed_c10d", "barrier") and not stacks.locals_of(frame)["async_op"]:
         is_on_stream = any(sequence in process.stream_sequences for sequence, _ in [*state.launching, *state.waiting])
         return "stream" if is_on_stream else "", state.stream
     return "", state.stream

@@ -74,7 +74,7 @@ def _has_work(frame: FrameType) -> bool:
     """A pool's thread that runs a task without Python frames, or waits for a result that may have a callback."""
     module, function = stacks.module_of(frame), frame.f_code.co_name
     if (module, function) == ("concurrent.futures.process", "run"):
-        return bool(frame.f_locals["self"].pending_work_items)
+        return bool(stacks.locals_of(frame)["self"].pending_work_items)
     if (module, function) == ("multiprocessing.pool", "_handle_results"):
-        return bool(frame.f_locals["cache"])
+        return bool(stacks.locals_of(frame)["cache"])
     return (module, function) == ("concurrent.futures.thread", "run")
