@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import sys
 import threading
 import uuid
 import weakref
@@ -23,6 +24,9 @@ _hide_from_collector = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("PyObject_GC_U
 class _Thread(threading.local):
     device = 0  # as in CUDA, each thread starts on the first
     ambient: int | None = None  # the device of tensors that C++ has made, where those can reach Python
+    computing_on = CPU  # the device of the latest operation
+    handing_over = False  # a call is on its way to a tensor subclass
+    entered: tuple[Any, ...] = ()  # the functions whose own code is running with the GPUs visible
 
 
 thread = _Thread()
@@ -37,6 +41,7 @@ class Allocation(weakref.ref):
 class Gpu:
     def __init__(self, number: int) -> None:
         self.number = number  # on the node; `cuda:N` counts the visible ones
+        self.identity = gpus.Identity(f"GPU-{uuid_of(number)}", NAME, number)
         self.has_context = self.is_working = False
         self.allocated = self.peak = self.frees = 0
 
@@ -85,21 +90,25 @@ os.register_at_fork(after_in_child=_after_fork)
 
 
 def gpu(index: int) -> Gpu:
-    if _visible is None or _forked:
-        import torch
+    sys.modules["torch"].cuda._lazy_init()
+    return _gpu_for_native_code(index)
 
-        torch.cuda._lazy_init()
+
+def _gpu_for_native_code(index: int) -> Gpu:
+    """C++ sets up CUDA without telling `torch.cuda`, whose `is_initialized()` stays false."""
+    if _visible is None:
+        initialise()
     if not 0 <= index < len(visible()):
         raise RuntimeError("CUDA error: invalid device ordinal")
     return visible()[index]
 
 
-def use(index: int, how: str) -> Gpu:
+def use(index: int, how: str, natively: bool = False) -> Gpu:
     """Whatever first needs a GPU creates a context there, which holds memory until the process ends."""
-    chosen = gpu(index)
+    chosen = _gpu_for_native_code(index) if natively else gpu(index)
     if not chosen.has_context:
         chosen.has_context = True
-        gpus.record_context(index, how, number=gpu(index).number)
+        gpus.record_context(index, how, identity=chosen.identity)
     return chosen
 
 

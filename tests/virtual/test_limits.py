@@ -3,17 +3,15 @@ from support import forking_script, script, watch
 
 pytestmark = pytest.mark.smoke
 VIRTUAL = ["--virtual-gpus", "2"]
-ONLY_FOR_CUDA = """
-library = torch.library.Library("mine", "DEF")
-library.define("double(Tensor x) -> Tensor")
-library.impl("double", lambda x: x * 2, "CUDA")
-torch.ops.mine.double(torch.ones(1).cuda())
-"""
+NO_CPU_KERNEL = "torch.linalg.lu_factor(torch.eye(3).cuda(), pivot=False)"
+NCCL_ONLY = "dist.init_process_group('nccl', store=dist.HashStore(), rank=0, world_size=1)\n" \
+    "dist.group.WORLD._get_backend(torch.device('cuda'))._is_initialized()"  # fmt: skip
 TRITON = """
 import triton
+from triton.language.extra import libdevice
 @triton.jit
 def kernel(pointer):
-    pass
+    libdevice.brev(triton.language.load(pointer))
 kernel[(1,)](torch.ones(1).cuda())
 """
 EXTENSION = "from torch.utils.cpp_extension import load_inline\nload_inline('mine', '', cuda_sources='__global__')"
@@ -23,14 +21,14 @@ EXPORT = "torch.export.export(nn.Linear(1, 1).cuda(), (torch.ones(1).cuda(),))"
 DLPACK = "torch.from_dlpack(torch.ones(1).cuda())"
 
 
-@pytest.mark.parametrize("program", ["torch.cuda.CUDAGraph()", ONLY_FOR_CUDA, TRITON, EXTENSION, EXPORT, DLPACK])
+@pytest.mark.parametrize("program", [NO_CPU_KERNEL, NCCL_ONLY, TRITON, EXTENSION, EXPORT, DLPACK])
 def test_what_cannot_be_emulated_is_not_blamed_on_the_script(program):
     done = watch("python", script(program), options=VIRTUAL)
     assert (done.status, done.codes) == (2, []) and "this is devcheck's limit" in done.stderr
 
 
 def test_a_limit_on_one_rank_is_no_missing_collective_on_the_other():
-    forking_script("if rank:\n    torch.cuda.CUDAGraph()\ndist.barrier()", backend="nccl")
+    forking_script(f"if rank:\n    {DLPACK}\ndist.barrier()", backend="nccl")
     done = watch("python", "train.py", options=VIRTUAL)
     assert (done.status, done.codes) == (2, [])
 
@@ -84,7 +82,7 @@ def test_a_scripts_own_check_for_a_gpu_tensor_is_its_own_fault():
 
 def test_a_limit_hides_no_finding_that_came_before_it():
     mismatch = "dist.all_reduce(torch.ones(2, device=rank, dtype=[torch.int32, torch.float32][rank]))  # <-\n"
-    forking_script(f"torch.cuda.set_device(rank)\n{mismatch}dist.barrier()\ntorch.cuda.CUDAGraph()", backend="gloo")
+    forking_script(f"torch.cuda.set_device(rank)\n{mismatch}dist.barrier()\n{DLPACK}", backend="gloo")
     done = watch("python", "train.py", options=VIRTUAL)
     done.assert_blames("collective-mismatch")
     assert done.status == 1 and len(done.codes) == 1 and "this is devcheck's limit" in done.stderr

@@ -114,13 +114,52 @@ PROGRAMS = {
         ranks=3,
     ),
     "large-sends-cross": ranks("dist.send(torch.ones(1 << 20).cuda(), 1 - rank)  # <-", "deadlock"),
+    "first-sends-cross": ranks("dist.send(torch.ones(1).cuda(), 1 - rank)  # <-", "deadlock"),
+    "first-asynchronous-receives-cross": ranks(
+        "dist.irecv(torch.ones(1).cuda(), 1 - rank)  # <-\ndist.send(torch.ones(1).cuda(), 1 - rank)", "deadlock"
+    ),
+    "reductions": ranks(
+        """
+        dist.reduce(own := torch.full((2,), 1.0 + rank).cuda(), 1)
+        assert own.tolist() == [[1, 1], [3, 3]][rank]
+        doubling = dist._make_nccl_premul_sum(2.0)
+        dist.all_reduce(total := torch.ones(2).cuda(), doubling)
+        dist.reduce_scatter_tensor(part := torch.zeros(1).cuda(), total, doubling)
+        assert (total.tolist(), part.item()) == ([4, 4], 16)
+        """
+    ),
+    "bound-groups-are-split": ranks(
+        """
+        dist.init_process_group("nccl", device_id=torch.device("cuda", rank))
+        assert dist.group.WORLD.bound_device_id.index == rank and not torch.cuda.is_initialized()
+        mesh = dist.init_device_mesh("cuda", (2, 2))
+        for group, expected in ((mesh.get_group(0), 2 + rank % 2 * 2), (dist.new_group([0, 1, 2, 3]), 6)):
+            dist.all_reduce(total := torch.tensor(rank).cuda(), group=group)
+            assert (total.item(), total.get_device()) == (expected, rank)
+        """,
+        backend=None,
+        ranks=4,
+    ),
+    "bound-group-made-by-its-members-only": ranks(
+        """
+        dist.init_process_group("nccl", device_id=torch.device("cuda", rank))
+        if rank < 2:
+            dist.new_group([0, 1])  # <-
+        dist.barrier()
+        """,
+        "missing-collective",
+        backend=None,
+        ranks=3,
+    ),
     "small-send-is-never-received": ranks(
+        "(dist.recv if rank else dist.send)(torch.ones(1).cuda(), 1 - rank)\n"
         "if rank == 0:\n    dist.send(torch.ones(1).cuda(), 1)  # <-\ndist.barrier()\ndist.destroy_process_group()",
         "missing-collective",
     ),
     "small-sends-are-buffered": ranks(
         """
         sent, got = torch.full((4,), rank).cuda(), torch.zeros(4).long().cuda()
+        [dist.send(sent, 1 - rank) if rank == sender else dist.recv(got, sender) for sender in (0, 1)]
         dist.send(sent, 1 - rank, tag=rank)
         sent.fill_(9)
         dist.recv(got, 1 - rank, tag=7)

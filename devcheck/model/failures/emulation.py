@@ -20,6 +20,7 @@ _TOO_FEW_GPUS = re.compile(
 _BEYOND_EMULATION = re.compile(
     _NO_CUDA + r"|CUDA_HOME|pin_memory=True requires|active drivers"
     r"|does not (implement|support) \w*[cC]oalesc|NVML|No backend for the parent process group|AVG with Gloo"
+    r"|<_?devcheck\.virtual\.|(ProcessGroupGloo|GpuGenerator)' object has no attribute|Backend gloo does not support"
     r"|No module named '(triton|flash_attn|apex|xformers|bitsandbytes|cupy|pycuda|transformer_engine|\w+_cuda)\b"
 )
 _NOT_CUDA = re.compile(r"must be a CUDA tensor|is_cuda\(\) to be true")

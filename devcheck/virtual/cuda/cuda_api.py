@@ -141,7 +141,7 @@ def install() -> None:
         "_cuda_getArchFlags": lambda: "sm_80",
         "_cuda_getAllocatorBackend": lambda: "native",
         "_cuda_getMemoryFraction": lambda index: 1.0,
-        "_cuda_isCurrentStreamCapturing": lambda: False,
+        "_cuda_isInBadFork": machine.is_in_bad_fork,
         "_get_accelerator": lambda check=False: cuda_device,
         "_accelerator_getAccelerator": lambda: cuda_device,
         "_accelerator_deviceCount": lambda: len(machine.visible()),
@@ -157,7 +157,8 @@ def install() -> None:
     }
     idle = """_cuda_emptyCache _cuda_ipc_collect _cuda_resetAccumulatedMemoryStats _cuda_setMemoryFraction _cuda_sleep
         _cuda_clearCublasWorkspaces _cuda_set_sync_debug_mode _cuda_get_sync_debug_mode _accelerator_emptyCache
-        _accelerator_emptyHostCache _accelerator_resetAccumulatedStats _accelerator_setAllocatorSettings"""
+        _accelerator_emptyHostCache _accelerator_resetAccumulatedStats _accelerator_setAllocatorSettings
+        _host_emptyCache"""
     vars(torch._C).update(native, **dict.fromkeys(idle.split(), _nothing))
     runtime = types.SimpleNamespace(cudaMemGetInfo=_memory_info, cudaProfilerStart=_nothing, cudaProfilerStop=_nothing)
     runtime.cudaError = types.SimpleNamespace(success=0)
@@ -171,7 +172,6 @@ def install() -> None:
         _cudart=runtime,
         _queued_calls=[],  # checks of the real hardware
     )
-    torch.cuda.graphs._cuda_isCurrentStreamCapturing = lambda: False
     torch.cuda.nvtx._nvtx = types.SimpleNamespace(
         **dict.fromkeys(("rangePushA", "rangePop", "rangeStartA", "rangeEnd", "markA"), _nothing)
     )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import os
 import types
@@ -13,7 +12,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.distributed_c10d as c10d
 
-from ...agent import hooks, threads
+from ...agent import threads
 from ...agent.devices import has_nccl
 from ...agent.patching import before, named_arguments, wrap
 from ...agent.probes.collectives import methods
@@ -22,23 +21,21 @@ from ...agent.probes.devices import gpus
 from ...protocol.values import OpId
 from .. import machine
 from ..machine import CPU
-from ..tensors import limits, places, rules
-from . import layouts
-
-BUFFERED_BYTES = 1 << 20  # a send up to this size returns before it is received
-BUFFERED_SENDS = 256
+from ..tensors import places, rules
+from . import arguments, layouts, messages, splits
 
 _CUDA = torch.device("cuda")
 _native_device_types = dist.ProcessGroup._device_types.fget
 _claimed: set[tuple[int, int]] = set()
 _bound: dict[int, int] = {}  # by id() of the group, the device of `init_process_group(device_id=…)`
 _gpu_only: set[int] = set()
-_in_flight: collections.deque[tuple[Any, OpId]] = collections.deque()
 _under_way: list[tuple[Any, OpId, int]] = []  # each asynchronous collective's future and GPU
 
 
 class _NcclType(type):
     def __call__(cls, store: Any, rank: int, size: int, options: Any = None) -> Any:
+        if source := getattr(options, "split_from", None):
+            splits.meet(source)
         return dist.ProcessGroupGloo(store, rank, size, getattr(options, "_timeout", dist.default_pg_timeout))
 
     def __instancecheck__(cls, instance: Any) -> bool:
@@ -54,25 +51,40 @@ class ProcessGroupNCCL(metaclass=_NcclType):
 
 def _new_group(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     given = named_arguments(original, args, kwargs)
-    backend, device = str(given["backend"]), given.pop("device_id", None)
+    backend, device = str(given["backend"]), given.get("device_id")
     if has_nccl(backend) and not machine.visible():
         raise ValueError("ProcessGroupNCCL is only supported with GPUs, no GPUs found!")
     created = original(**given)
     group = created[0]
     if isinstance(group, dist.ProcessGroup):
-        _forget(group)
-        if has_nccl(backend) and "gloo" not in backend:
-            _gpu_only.add(id(group))
-            group._register_backend(places.CPU_DEVICE, dist.ProcessGroup.BackendType.NCCL, group._get_backend(_CUDA))
-        if device is not None and has_nccl(backend):
-            _bound[id(group)] = device.index
-            _connect(group, device.index)
+        _adopt(group, has_nccl(backend) and "gloo" not in backend, device if has_nccl(backend) else None)
+        if id(group) in _bound:
+            _connect(group, _bound[id(group)])
     return created
+
+
+def _split(original: Callable[..., Any], parent: Any, ranks: list[int], /, **settings: Any) -> Any:
+    if splits.source_of(parent) is None:
+        return original(parent, ranks, **settings)
+    group = splits.split(parent, ranks, settings["timeout"], settings["group_name"], settings.get("group_desc"))
+    if group is not None:
+        _adopt(group, id(parent) in _gpu_only, parent.bound_device_id)
+    return group
+
+
+def _adopt(group: Any, is_gpu_only: bool, device: torch.device | None) -> None:
+    _forget(group)
+    if is_gpu_only:
+        _gpu_only.add(id(group))
+        group._register_backend(places.CPU_DEVICE, dist.ProcessGroup.BackendType.NCCL, group._get_backend(_CUDA))
+    if device is not None:
+        _bound[id(group)] = device.index
 
 
 def _forget(group: Any) -> None:
     """An earlier group may have had this address."""
     _gpu_only.discard(id(group))
+    messages.forget(group)
     _bound.pop(id(group), None)
     _claimed.difference_update([claim for claim in _claimed if claim[0] == id(group)])
 
@@ -85,7 +97,7 @@ def _connect(group: Any, index: int) -> None:
     """NCCL refuses two ranks of one group on one GPU. Here the second to come is refused."""
     if (id(group), index) in _claimed:
         return
-    identity = machine.uuid_of(machine.use(index, "an NCCL group").number)
+    identity = machine.uuid_of(machine.use(index, "an NCCL group", natively=True).number)
     owner = int(c10d._get_process_group_store(group).compare_set(f"devcheck/{identity}", "", str(group.rank())))
     if owner != group.rank():
         raise dist.DistBackendError(
@@ -144,9 +156,9 @@ def serve(operator: Operator, args: tuple, op_id: OpId, run: Callable[..., Any])
         if not tensors or (given and given[0].place.index == CPU):
             return run(*args)
         reduction = operator.reduction(args)
-        _check_arguments(operator, args, tensors, reduction)
+        arguments.check(operator, args, tensors, reduction)
         if operator.name in ("send", "recv"):
-            return _transfer(operator, (*args[:3], 0), op_id, run)  # NCCL has no tags
+            return messages.serve(operator, args, op_id, run)
         result = layouts.serve(operator, args, tensors, reduction, run)
     _under_way[:] = [each for each in _under_way if not each[0].done()]
     if given and dict(zip(operator.names, args)).get("async_op", True):
@@ -172,47 +184,10 @@ def _wait(original: Callable[..., bool], work: Any, /, *args: Any, **kwargs: Any
         return original(work)
 
 
-def _check_arguments(operator: Operator, args: tuple, tensors: list[Any], reduction: str) -> None:
-    if operator.schema_name == "recv_any_source_":
-        raise RuntimeError("ProcessGroupNCCL does not support recvAnysource")
-    if reduction in ("BAND", "BOR", "BXOR"):
-        raise ValueError(f"Cannot use ReduceOp.{reduction} with NCCL")
-    if reduction == "PREMUL_SUM":
-        limits.refuse("ReduceOp.PREMUL_SUM")
-    if reduction == "AVG" and not tensors[0].is_floating_point() and operator.schema_name != "allreduce_":
-        limits.refuse(f"`{operator.name}` with the mean of {tensors[0].dtype}")
-    if operator.name in ("send", "recv") and args[2] == dist.ProcessGroup.unbox(args[1]).rank():
-        limits.refuse("a message from a rank to itself")
-    if "float8" in str(tensors[0].dtype) and operator.schema_name not in ("_allgather_base_", "send", "recv_"):
-        limits.refuse(f"`{operator.name}` on {tensors[0].dtype}")
-    if (
-        operator.group_at == 1
-        and not tensors[0].is_sparse
-        and not torch.ops.aten.is_non_overlapping_and_dense(tensors[0])
-    ):
-        raise ValueError("Tensors must be contiguous")
-
-
-def _transfer(operator: Operator, args: tuple, op_id: OpId, run: Callable[..., Any]) -> Any:
-    (tensor,) = args[0]
-    if operator.name == "recv" or tensor.numel() * tensor.element_size() > BUFFERED_BYTES:
-        return run(*args)
-    _flush(keep=BUFFERED_SENDS)
-    _in_flight.append((dist.Work.unbox(run([tensor.detach().clone()], *args[1:])), op_id))
-    sent: Any = torch.futures.Future()
-    sent.set_result([tensor])
-    return layouts.finished_by(sent)
-
-
-def _flush(keep: int = 0) -> None:
-    while len(_in_flight) > keep:
-        work, op_id = _in_flight.popleft()
-        threads.blocking(threads.current(), [op_id], None, work.wait)
-
-
 def _destroy(original: Callable[..., Any], group: Any = None) -> Any:
     if group is None or group is c10d._world.default_pg:
-        _flush()
+        messages.flush()
+        splits.counts.clear()
     return original(group)
 
 
@@ -220,7 +195,8 @@ def install() -> None:
     c10d._NCCL_AVAILABLE = True
     c10d.ProcessGroupNCCL = dist.ProcessGroupNCCL = ProcessGroupNCCL
     c10d.default_pg_nccl_timeout = c10d.default_pg_nccl_timeout or dist.default_pg_timeout / 3
-    c10d._get_split_source = c10d._shutdown_backend = lambda group: None
+    c10d._shutdown_backend = lambda group: None
+    wrap(dist.ProcessGroup, "split_group", _split)
     wrap(c10d, "_new_process_group_helper", _new_group)
     wrap(c10d, "destroy_process_group", _destroy)
     dist.destroy_process_group = c10d.destroy_process_group
@@ -231,6 +207,4 @@ def install() -> None:
     wrap(dist, "_verify_params_across_processes", _check_parameters)
     wrap(dist, "_broadcast_coalesced", _check_parameters)
     wrap(dist.Work, "wait", _wait)
-    os.register_at_fork(after_in_child=_in_flight.clear)
     os.register_at_fork(after_in_child=_under_way.clear)
-    hooks.exiting.append(_flush)

@@ -12,6 +12,7 @@ import torch.multiprocessing.reductions as reductions
 from ...agent.patching import wrap
 from ..machine import CPU
 from ..tensors import places
+from . import graphs
 
 _BEFORE_TORCHS_OWN = 1
 
@@ -44,7 +45,7 @@ def _clone(original: Callable[..., Any], storage: Any) -> Any:
 
 
 def _resize(original: Callable[..., Any], storage: Any, size: int) -> Any:
-    original(storage, size)
+    graphs.record_launch(original, (storage, size), {})  # FSDP frees and allocates its parameters like this
     return places.put_storage(storage, storage._place) if "_place" in storage.__dict__ else storage
 
 

@@ -11,6 +11,7 @@ import torch
 
 from .. import machine
 from ..tensors import places
+from . import graphs
 
 _ids = itertools.count(1)
 
@@ -96,7 +97,7 @@ class Stream:
         return True
 
     def is_capturing(self) -> bool:
-        return False
+        return graphs.is_capturing()
 
     @staticmethod
     def priority_range() -> tuple[int, int]:

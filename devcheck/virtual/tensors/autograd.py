@@ -12,7 +12,7 @@ import torch.utils.checkpoint
 
 from ...agent.patching import wrap
 from ..machine import CPU, thread
-from . import mode, places, rules
+from . import limits, mode, places, rules
 from .places import Place, Tensor
 
 
@@ -82,7 +82,12 @@ def _run_backward(original: Callable[..., Any], outputs: Any, /, *args: Any, **k
         index = next((each.place.index for each in rules.operands(outputs, {}) if each.place.index != CPU), None)
     # A loss on the CPU may still come from a model on a GPU.
     with mode.reaching_python(index if index is not None else thread.device if torch.cuda.is_initialized() else CPU):
-        return original(outputs, *args, **kwargs)
+        try:
+            return original(outputs, *args, **kwargs)
+        except Exception as error:
+            if index is not None:
+                limits.check_missing_kernel(error, outputs)
+            raise
 
 
 _torchs_apply = inspect.getattr_static(torch.autograd.Function, "apply")  # written in Python or in C++, by release
@@ -91,10 +96,11 @@ _torchs_apply = inspect.getattr_static(torch.autograd.Function, "apply")  # writ
 def _apply(function: type, /, *args: Any, **kwargs: Any) -> Any:
     result = _torchs_apply.__get__(None, function)(*args, **kwargs)
     outputs = result if isinstance(result, tuple) else (result,)
+    place_of = places.seen if mode.is_on() else places.of  # beneath a call, results get their tags afterwards
     with torch._C.DisableTorchFunction():
         node = next((each.grad_fn for each in outputs if isinstance(each, Tensor) and each.grad_fn), None)
         if isinstance(node, torch.autograd.function.BackwardCFunction):
-            node._output_places = [places.seen(each) if isinstance(each, Tensor) else None for each in outputs]
+            node._output_places = [place_of(each) if isinstance(each, Tensor) else None for each in outputs]
     return result
 
 
@@ -119,6 +125,20 @@ def _group_by_device_and_dtype(lists: list[list[Any]], with_indices: bool = Fals
     return groups
 
 
+def _push_hooks(original: Callable[..., None], pack: Callable[[Any], Any], unpack: Callable[[Any], Any]) -> None:
+    """A tensor is packed beneath the operation that saves it, and that may be one of its untagged results."""
+
+    @functools.wraps(pack)
+    def pack_on_gpu(tensor: Any) -> Any:
+        with mode.reaching_python(thread.computing_on):
+            with torch._C.DisableTorchFunction():
+                places.claim(tensor, Place(thread.computing_on))
+            return pack(tensor)
+
+    # A checkpoint's own hook keeps nothing of the tensor.
+    original(pack if getattr(pack, "__module__", "") == "torch.utils.checkpoint" else pack_on_gpu, unpack)
+
+
 def _as_it_is_on_the_cpu(describe: Callable[[Any], Any], tensor: Any) -> Any:
     with mode.switched(False):
         return describe(tensor)
@@ -128,8 +148,7 @@ def install() -> None:
     wrap(torch.autograd, "_engine_run_backward", _run_backward)
     torch.autograd.Function.apply = classmethod(_apply)
     wrap(torch.autograd.function.BackwardCFunction, "apply", _backward)
-    # Hooks on saved tensors run beneath the mode when packing and above it when unpacking.
-    wrap(torch.autograd.graph.save_on_cpu, "__init__", lambda original, hooks, *_, **__: original(hooks))
+    wrap(torch._C._autograd, "_push_saved_tensors_default_hooks", _push_hooks)
     checks = torch.utils.checkpoint._allowed_determinism_checks_to_fns
     checks["default"] = functools.partial(_as_it_is_on_the_cpu, checks["default"])
     torch._C._group_tensors_by_device_and_dtype = _group_by_device_and_dtype

@@ -13,12 +13,13 @@ import torch._subclasses.fake_tensor
 from ...agent.patching import after_import, wrap
 from ...agent.writing.journal import journal
 from ...protocol.processes import NoticeRecord
-from ..machine import CPU
-from . import places, rules
+from ..machine import CPU, thread
+from . import mode, places, rules
 
 _NO_CPU_KERNEL = re.compile(
     r"with arguments from the '\w*CPU' backend|not implemented for '(Half|BFloat16|ComplexHalf|Float8\w*)'"
-    r"|only supports? (CUDA|cuda)|must be a CUDA"
+    r"|only supports? (CUDA|cuda)|must be a CUDA|(_for_cpu|mkldnn)\w*\.default does not have a sharding"
+    r"|(not (yet )?(implemented|supported|available)|(does not|n't) support)[^.\n]* (on|for|with) (the )?CPU"
 )
 
 
@@ -30,12 +31,14 @@ def refuse(what: str) -> NoReturn:
     raise VirtualGpuLimit(f"devcheck's virtual GPUs cannot run {what}")
 
 
-def _refusing(what: str) -> Callable[..., NoReturn]:
+def refusing(what: str) -> Callable[..., NoReturn]:
     return lambda *_, **__: refuse(what)
 
 
 def check_missing_kernel(error: Exception, args: tuple) -> None:
-    lacks_kernel = isinstance(error, RuntimeError) and _NO_CPU_KERNEL.search(str(error))
+    lacks_kernel = (
+        isinstance(error, RuntimeError) and not isinstance(error, VirtualGpuLimit) and _NO_CPU_KERNEL.search(str(error))
+    )
     if lacks_kernel and any(each.place.index != CPU for each in rules.operands(args, {})):
         refuse(f"an operator that has no CPU kernel ({str(error).partition('. ')[0]})")
 
@@ -63,9 +66,12 @@ def _guard_extensions(module: Any) -> None:
 
 def _make_fake(original: Callable[..., Any], converter: Any, fake_mode: Any, t: Any, *args: Any, **kwargs: Any) -> Any:
     """A fake tensor would tell C++ that it is on a GPU, and autograd would abort."""
-    if any(each.place.index != CPU for each in rules.operands([t], {})):
+    # An operator such as `flex_attention` traces only to derive gradients, for which devices do not matter.
+    is_for_gradients = any(isinstance(each, torch._ops.HigherOrderOperator) for each in thread.entered)
+    if not is_for_gradients and any(each.place.index != CPU for each in rules.operands([t], {})):
         refuse("`torch.export` or another tracer on GPU tensors")
-    return original(converter, fake_mode, t, *args, **kwargs)
+    with mode.switched(False):
+        return original(converter, fake_mode, t, *args, **kwargs)
 
 
 def share_with_other_library(function: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -77,13 +83,7 @@ def share_with_other_library(function: Any, args: tuple, kwargs: dict[str, Any])
 def install() -> None:
     # Transformers would download CUDA kernels for a model on a GPU. Without them it uses torch's own operators.
     os.environ["USE_HUB_KERNELS"] = "0"
-    for module in (torch.cuda, torch.cuda.graphs):
-        module.make_graphed_callables = module.graph_pool_handle = _refusing("CUDA graphs")
-    for graph in (torch.cuda.CUDAGraph, torch.cuda.graph, getattr(torch.accelerator, "Graph", torch.cuda.graph)):
-        graph.__new__ = _refusing("CUDA graphs")
+    torch._C._cuda_jiterator_compile_and_launch_kernel = refusing("a kernel of `torch.cuda.jiterator`")
     wrap(torch, "compile", _compile_eagerly)
     wrap(torch._subclasses.fake_tensor.FakeTensorConverter, "from_real_tensor", _make_fake)
     after_import("torch.utils.cpp_extension", _guard_extensions)
-    after_import(
-        "triton.runtime.jit", lambda jit: setattr(jit.KernelInterface, "__getitem__", _refusing("a Triton kernel"))
-    )

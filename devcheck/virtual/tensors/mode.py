@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from ...agent.patching import hide_own_frames, wrap
 from ..machine import CPU, thread
-from . import limits, places, rules
+from . import places, rules
 
 Handler = Callable[[Any, tuple, dict], Any]
 
@@ -22,6 +22,7 @@ MOST_HANDLERS = 20_000
 
 _handlers: dict[Any, Handler] = {}
 _NO_KEYWORDS: dict[str, Any] = {}
+_redispatch: Any = getattr(torch.overrides, "redispatch_function", None)  # older releases of torch lack it
 
 
 def untouched(function: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -30,6 +31,7 @@ def untouched(function: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
 
 class VirtualGpus(TorchFunctionMode):
     handler_for: Callable[[Any], Handler]
+    check_error: Callable[[Exception, tuple], None]
 
     def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         handler = _handlers.get(function)
@@ -42,7 +44,7 @@ class VirtualGpus(TorchFunctionMode):
         except Exception as error:
             hide_own_frames(error)
             if handler is not untouched:
-                limits.check_missing_kernel(error, args)
+                self.check_error(error, args)
             raise
 
 
@@ -61,9 +63,14 @@ def _set_at_bottom(present: bool) -> None:
         torch._C._push_on_torch_function_stack(mode)
 
 
+def is_on() -> bool:
+    """torch takes the mode off while it handles a call, so Python beneath that call sees only the CPU."""
+    return MODE in _stack()
+
+
 @contextlib.contextmanager
 def switched(on: bool) -> Iterator[None]:
-    was_on = MODE in _stack()
+    was_on = is_on()
     if was_on != on:
         _set_at_bottom(on)
     try:
@@ -74,7 +81,7 @@ def switched(on: bool) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def reaching_python(index: int) -> Iterator[None]:
+def reaching_python(index: int | None) -> Iterator[None]:
     """Around C++ that calls back into Python, with tensors of its own making that belong on this device."""
     outer, thread.ambient = thread.ambient, index
     try:
@@ -82,6 +89,26 @@ def reaching_python(index: int) -> Iterator[None]:
             yield
     finally:
         thread.ambient = outer
+
+
+def can_enter(function: Any) -> bool:
+    """A method of Tensor that calls its C++ namesake would come back here for ever."""
+    return _redispatch is not None and not (thread.entered and function is thread.entered[-1])
+
+
+def entering(function: Any, index: int | None) -> Callable[..., Any]:
+    """`function`, as the mode was given it, made to run with the GPUs visible to whatever Python it reaches."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        is_possible = can_enter(function)
+        outer, thread.entered = thread.entered, (*thread.entered, function)
+        try:
+            with reaching_python(index), switched(is_possible):
+                return _redispatch(function, (), args, kwargs) if is_possible else function(*args, **kwargs)
+        finally:
+            thread.entered = outer
+
+    return call
 
 
 def _beneath_default_device(original: Callable[..., Any], /, *args: Any) -> Any:
@@ -122,8 +149,8 @@ def _real(device: Any) -> Any:
     return device if places.parse(device) is None else places.CPU_DEVICE
 
 
-def install(handler_for: Callable[[Any], Handler]) -> None:
-    MODE.handler_for = handler_for
+def install(handler_for: Callable[[Any], Handler], check_error: Callable[[Exception, tuple], None]) -> None:
+    MODE.handler_for, MODE.check_error = handler_for, check_error
     wrap(torch.utils._device.DeviceContext, "__enter__", _beneath_default_device)
     wrap(torch.utils._device.DeviceContext, "__exit__", _beneath_default_device)
     wrap(threading.Thread, "_bootstrap_inner", _start_thread)

@@ -37,6 +37,11 @@ def _cuda_device(index: int) -> torch.device:
         return torch.device("cuda", index)
 
 
+def unpinned(place: Place) -> Place:
+    """For what is computed from data in this place."""
+    return Place(CPU, place.how, place.frame) if place.pinned else place
+
+
 _by_line: dict[tuple, Place] = {}
 
 

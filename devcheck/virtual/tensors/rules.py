@@ -1,6 +1,7 @@
-"""CUDA's placement rules, in one table, with the errors that users know.
+"""CUDA's placement rules, with the errors that users know.
 
-They are consulted only when a call's tensors are on more than one device.
+They are consulted only when a call's tensors are on more than one device. For a call that no table here lists,
+dispatching.py chooses among them.
 """
 
 from __future__ import annotations
@@ -31,9 +32,9 @@ class Operand(NamedTuple):
 Rule = Callable[[str, list[Operand]], Place]  # the place of the result
 
 
-def operands(args: Any, kwargs: dict[str, Any]) -> list[Operand]:
+def operands(args: Any, kwargs: dict[str, Any], place_of: Callable[[Any], Any] = places.seen) -> list[Operand]:
     given: list[tuple[Any, Any]] = [*enumerate(args), *kwargs.items()]
-    found = ((tensor, places.seen(tensor), argument) for argument, value in given for tensor in tensors_in(value))
+    found = ((tensor, place_of(tensor), argument) for argument, value in given for tensor in tensors_in(value))
     return [Operand(tensor, place, argument) for tensor, place, argument in found if place is not None]
 
 
@@ -68,11 +69,12 @@ def _writes_to(name: str, operand: Operand) -> bool:
 
 def strict(name: str, given: list[Operand]) -> Place:
     """Every tensor, even one without dimensions."""
-    return _together([each for each in given if each.argument not in _NUMBERS and not _is_position(name, each)])
+    return _together([each for each in given if not _is_number(name, each)] or given[:1])
 
 
-def _is_position(name: str, operand: Operand) -> bool:
-    return operand.argument == 1 and operand.is_scalar and name in ("cat", "stack", "concat", "gather", "index_select")
+def _is_number(name: str, operand: Operand) -> bool:
+    """Python's argument parser turns it into one."""
+    return operand.argument in _NUMBERS or (operand.argument == 1 and operand.is_scalar and name in ("cat", "stack"))
 
 
 def elementwise(name: str, given: list[Operand]) -> Place:
@@ -80,6 +82,28 @@ def elementwise(name: str, given: list[Operand]) -> Place:
     data = [each for each in given if not (each.argument in _NUMBERS and each.is_scalar)]
     counted = [each for each in data if each.place.index != CPU or not each.is_scalar or _writes_to(name, each)]
     return _together(counted or data)
+
+
+def _numbers_at(*positions: int) -> Rule:
+    """Elementwise, but only these arguments may be CPU tensors without dimensions."""
+
+    def rule(name: str, given: list[Operand]) -> Place:
+        elementwise(name, given)
+        return _together([each for each in given if each.argument not in positions or each.place.index != CPU])
+
+    return rule
+
+
+def filling(name: str, given: list[Operand]) -> Place:
+    """A GPU tensor takes its value, the last argument, from any device."""
+    has_value = len(given) == 3 and given[0].place.index != CPU
+    return _together(given[:2] if has_value else given)
+
+
+def selecting(name: str, given: list[Operand]) -> Place:
+    """`where` moves tensors without dimensions to the GPU of the others."""
+    first_on_gpu = next(each for each in given if each.place.index != CPU)
+    return _together([first_on_gpu, *(each for each in given if not each.is_scalar or each.argument == "out")])
 
 
 def numbers_anywhere(name: str, given: list[Operand]) -> Place:
@@ -94,7 +118,7 @@ def anywhere(name: str, given: list[Operand]) -> Place:
 
 def convolution(name: str, given: list[Operand]) -> Place:
     input, weight = [*given, given[0]][:2]
-    if (input.place.index == CPU) == (weight.place.index == CPU):
+    if input.place.index == CPU or weight.place.index != CPU:
         return strict(name, given)
     message = f"Input type ({type_name(input.tensor)}) and weight type ({type_name(weight.tensor)}) should be the same"
     return _together([input, weight], message)
@@ -107,17 +131,24 @@ def type_name(tensor: Any) -> str:
 
 
 def indexing(name: str, given: list[Operand]) -> Place:
-    """Indices may be on the CPU. Only a slice takes values from another device, as that is a `copy_`."""
+    """Indices may be on the CPU."""
     indexed = given[0]
-    indices = [each for each in given[1:] if each.argument in (1, "indices") and not _is_integer(each)]
-    for index in indices:
-        if index.place.index not in (CPU, indexed.place.index):
+    for index in given[1:]:
+        if not _is_integer(index) and index.place.index not in (CPU, indexed.place.index):
             message = (
                 f"indices should be either on cpu or on the same device as the indexed tensor ({indexed.place.device})"
             )
             raise refusal(RuntimeError, message, indexed, index)
+    return indexed.place
+
+
+def assigning(name: str, given: list[Operand]) -> Place:
+    """Indices are moved, and so is a single value. A slice takes any values, as that is a `copy_`."""
     values = [each for each in given if each.argument in (2, "values") and not each.is_scalar]
-    return _together([indexed, *values]) if indices else indexed.place
+    if name == "__setitem__":
+        has_indices = any(each.argument == 1 and not _is_integer(each) for each in given)
+        values = [each for each in values if has_indices and each.tensor.numel() != 1]
+    return _together([given[0], *values])
 
 
 def _is_integer(index: Operand) -> bool:
@@ -151,27 +182,40 @@ _NUMBERS = ("alpha", "beta", "value", "dim", "eps")
 _IN_PLACE_OPERATORS = {f"__i{name}__" for name in ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow")}
 _IN_PLACE_OPERATORS |= {f"__i{name}__" for name in ("and", "or", "xor", "lshift", "rshift")}
 
+CONVOLUTIONS = "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution".split()
+# A GPU that runs one of these is in use, and not merely touched.
 LAYERS = """linear bilinear matmul __matmul__ __rmatmul__ mm bmm mv dot addmm addmv addbmm baddbmm embedding
     embedding_bag batch_norm layer_norm group_norm instance_norm rms_norm scaled_dot_product_attention
     multi_head_attention_forward""".split()
-CONVOLUTIONS = "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution".split()
+LAYERS += CONVOLUTIONS
 
-# What is not named here follows `elementwise` if torch tags it as pointwise, and `numbers_anywhere` otherwise.
-TABLE: dict[Rule, list[str]] = {
-    strict: LAYERS
-    + """cat concat concatenate stack hstack vstack dstack column_stack row_stack meshgrid index_select gather equal
-    cross_entropy nll_loss take take_along_dim vdot cdist grid_sample""".split(),
+# Functions that are decided at once: the everyday ones, and those that take another way on a GPU than on the CPU.
+FUNCTIONS: dict[Rule, list[str]] = {
+    elementwise: "add sub mul div truediv".split(),
+    strict: "cat stack meshgrid inner batch_norm instance_norm scaled_dot_product_attention".split(),
     convolution: CONVOLUTIONS,
-    elementwise: """multiply divide subtract true_divide floor_divide truediv floordiv mod and or xor lshift rshift
-    greater greater_equal less less_equal not_equal clip where isclose allclose contains mse_loss l1_loss""".split(),
-    numbers_anywhere: "masked_fill fill".split(),
-    indexing: "__getitem__ __setitem__ index_put index".split(),
+    indexing: ["__getitem__"],
+    assigning: ["__setitem__"],
+    selecting: ["where"],
     recurrent: "lstm gru rnn_tanh rnn_relu".split(),
-    anywhere: """copy _foreach_copy view_as expand_as reshape_as resize_as is_same_size is_set_to result_type
-    _has_compatible_shallow_copy_type broadcast_tensors atleast_1d atleast_2d atleast_3d tensor_split pad_sequence
-    ctc_loss _ctc_loss _nested_view_from_jagged module_load _functional_assert_async""".split(),
+    anywhere: "copy _foreach_copy ctc_loss module_load view_as expand_as _nested_view_from_jagged".split(),
 }
-_RULES = {name: rule for rule, names in TABLE.items() for name in names}
+# Operators whose kernels differ from what their declarations say.
+OPERATORS: dict[Rule, list[str]] = {
+    strict: "addcdiv binary_cross_entropy block_diag mse_loss smooth_l1_loss".split(),
+    _numbers_at(1): "logical_and logical_or logical_xor".split(),
+    _numbers_at(2): "addcmul lerp".split(),
+    elementwise: ["allclose"],
+    filling: "masked_fill index_fill".split(),
+    indexing: ["index"],
+    assigning: "index_put _index_put_impl".split(),
+    selecting: ["where"],
+    numbers_anywhere: ["fill"],
+    anywhere: "copy _ctc_loss is_same_size is_set_to resize_as".split(),
+}
+_BY_FUNCTION, _BY_OPERATOR = (
+    {name: rule for rule, names in table.items() for name in names} for table in (FUNCTIONS, OPERATORS)
+)
 
 
 def spellings(name: str) -> list[str]:
@@ -187,10 +231,10 @@ def has_tag(name: str, tag: Any) -> bool:
 
 
 @functools.cache
-def rule_for(name: str) -> Rule:
-    names = spellings(name)
-    if listed := next((_RULES[each] for each in names if each in _RULES), None):
-        return listed
-    if name.startswith(("_foreach_", "_fused_", "_amp_foreach")):
-        return by_position
-    return elementwise if any(has_tag(each, torch.Tag.pointwise) for each in names) else numbers_anywhere
+def listed_for_function(name: str) -> Rule | None:
+    listed = next((_BY_FUNCTION[each] for each in spellings(name) if each in _BY_FUNCTION), None)
+    return listed or (by_position if name.startswith(("_foreach_", "_fused_", "_amp_foreach")) else None)
+
+
+def listed_for_operator(name: str) -> Rule | None:
+    return _BY_OPERATOR.get(name.removesuffix("_"))

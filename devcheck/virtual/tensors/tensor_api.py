@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from types import FunctionType
 from typing import Any
 
 import torch
 
 from ..machine import CPU
-from . import autograd, batch_norm, legacy_types, limits, mode, operations, places, rules, transfers
+from . import autograd, batch_norm, cuda_only, legacy_types, limits, mode, operations, places, rules, transfers
 from .mode import Handler, untouched
 from .places import Place, Tensor
 
@@ -16,6 +17,8 @@ UNTOUCHED = """size dim ndimension numel nelement stride storage_offset element_
     is_complex is_signed is_inference is_conj is_neg item tolist __len__ __bool__ __int__ __float__ __index__ __hash__
     data_ptr untyped_storage storage requires_grad_ retain_grad backward register_post_accumulate_grad_hook
     __reduce_ex__ __setstate__ __dir__ _set_grad_enabled _record_function_enter_new _record_function_exit""".split()
+
+_NATIVE = ("aten", "prim", "profiler", "c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor")
 
 
 def _numpy(function: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -80,6 +83,7 @@ def _is_cpu(function: Any, args: tuple, kwargs: dict[str, Any]) -> bool:
 CALLS: dict[str, Handler] = {
     **dict.fromkeys(UNTOUCHED, untouched),
     **batch_norm.HANDLERS,
+    **cuda_only.HANDLERS,
     "to": transfers.to,
     "cuda": transfers.cuda,
     "cpu": transfers.cpu,
@@ -123,4 +127,15 @@ def handler_for(function: Any) -> Handler:
     is_operator = isinstance(function, (torch._ops.OpOverload, torch._ops.OpOverloadPacket))
     if is_operator and name in ("to", "device", "tensor", "as_tensor", "type", "grad"):
         return operations.handler_for(name)
+    if name != "run_dtensor_rng_op" and _is_from_a_library(function):
+        return operations.handle_library_call
     return CALLS.get(name) or operations.handler_for(name)
+
+
+def _is_from_a_library(function: Any) -> bool:
+    """Or it is an operator of torch's that runs the user's functions, such as `flex_attention`."""
+    if isinstance(function, torch._ops.OperatorBase):
+        return function.namespace not in _NATIVE
+    if isinstance(function, torch._ops.OpOverloadPacket):
+        return function._qualified_op_name.partition("::")[0] not in _NATIVE
+    return isinstance(function, FunctionType) and str(function.__module__).partition(".")[0] != "torch"

@@ -11,6 +11,7 @@ from . import places, randomness, rules
 from .places import CPU_DEVICE, Tensor
 
 _ALIASING = ("as_tensor", "asarray", "sparse_coo_tensor", "sparse_csr_tensor", "sparse_csc_tensor")
+_convert = torch._C.TensorBase.to  # and not `tensor.to`, which may be the user's and has run already
 
 
 def create(function: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -49,10 +50,10 @@ def move(tensor: Any, index: int, how: str, copy: bool = False, **conversions: A
     if tensor.is_meta:
         raise NotImplementedError("Cannot copy out of meta tensor; no data!")
     if places.index_of(tensor) == index:
-        moved = tensor.to(copy=copy, **conversions)
+        moved = _convert(tensor, copy=copy, **conversions)
         return moved if moved is tensor else places.claim(moved, places.seen(tensor) or places.here(index, how))
     place = places.here(index, how)
-    return places.put(tensor.to(copy=True, **conversions), place)
+    return places.put(_convert(tensor, copy=True, **conversions), place)
 
 
 def to(function: Any, args: tuple, kwargs: dict[str, Any]) -> Any:

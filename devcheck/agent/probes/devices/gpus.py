@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from ....protocol.devices import GpuEvent, GpuRecord
 from ....protocol.values import Stack
@@ -18,6 +18,13 @@ from ...writing.journal import contained, journal
 WORKING_FREES = 20  # a GPU on which this many tensors have come and gone is in use, not merely touched
 
 
+class Identity(NamedTuple):
+    uuid: str
+    name: str
+    number: int | None = None  # on the node, where no driver can be asked for it
+
+
+_identities: dict[int, Identity] = {}
 _recorded: set[tuple[str, int]] = set()
 os.register_at_fork(after_in_child=_recorded.clear)
 
@@ -26,17 +33,21 @@ def works_on_several() -> bool:
     return len({index for event, index in list(_recorded) if event != "context"}) > 1
 
 
-def _record(event: GpuEvent, index: int, number: int | None = None, how: str = "", frames: Stack = ()) -> None:
+def _record(event: GpuEvent, index: int, how: str = "", frames: Stack = ()) -> None:
     if (event, index) not in _recorded:
         _recorded.add((event, index))
-        properties = sys.modules["torch"].cuda.get_device_properties(index)
-        uuid = f"GPU-{getattr(properties, 'uuid', index)}"
-        journal.write(GpuRecord(event, uuid, index, properties.name, number, how, frames))
+        if index not in _identities:
+            properties = sys.modules["torch"].cuda.get_device_properties(index)
+            _identities[index] = Identity(f"GPU-{getattr(properties, 'uuid', index)}", properties.name)
+        uuid, name, number = _identities[index]
+        journal.write(GpuRecord(event, uuid, index, name, number, how, frames))
 
 
 @contained
-def record_context(index: int, how: str, frame: FrameType | None = None, number: int | None = None) -> None:
-    _record("context", index, number, how, stacks.user_stack(frame))
+def record_context(index: int, how: str, frame: FrameType | None = None, identity: Identity | None = None) -> None:
+    if identity:
+        _identities[index] = identity
+    _record("context", index, how, stacks.user_stack(frame))
 
 
 @contained
