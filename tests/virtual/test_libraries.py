@@ -108,6 +108,13 @@ PROGRAMS = {
         assert [(each.item(), str(each.device)) for each in results] == [(2, "cuda:1"), (3, "cpu")]
         """
     ),
+    "custom-operator": alone(DOUBLE.format("", ", device=x.device")),
+    "custom-operator-only-for-cuda": alone(DOUBLE.format(", device_types='cuda'", ", device=x.device")),
+    "custom-operator-with-a-cpu-tensor": alone(DOUBLE.format("", ""), MISMATCH),
+    "custom-operator-in-a-graph": alone(
+        DOUBLE.format("", ", device='cuda:1'") + "with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):\n"
+        "    y = double(x.detach())\nx.detach().fill_(4), graph.replay()\nassert y.tolist() == [8, 8]"
+    ),
     "graph-equals-eager": alone(TRAINING + "assert train(True) == train(False)"),
     "graph-with-fsdp": ranks(
         TRAINING + "from torch.distributed.fsdp import fully_shard\n"
@@ -176,9 +183,6 @@ PROGRAMS = {
 }
 if hasattr(torch.overrides, "redispatch_function"):
     PROGRAMS |= {
-        "custom-operator": alone(DOUBLE.format("", ", device=x.device")),
-        "custom-operator-only-for-cuda": alone(DOUBLE.format(", device_types='cuda'", ", device=x.device")),
-        "custom-operator-with-a-cpu-tensor": alone(DOUBLE.format("", ""), MISMATCH),
         "function-that-can-be-overridden": ranks(
             """
             def count(x):

@@ -41,6 +41,13 @@ def _broadcast_out(tensor: torch.Tensor, results: list[torch.Tensor]) -> list[to
 
 def _gather(tensors: list[torch.Tensor], dim: int, destination: int | None) -> torch.Tensor:
     _check_on_gpus(tensors, "input")
+    for at, tensor in enumerate(tensors):
+        expected = list(tensors[0].shape)
+        if tensor.dim() == len(expected):
+            expected[dim] = tensor.size(dim)
+            if list(tensor.shape) != expected:
+                shape = list(tensor.shape)
+                raise RuntimeError(f"Input tensor at index {at} has invalid shape {shape}, but expected {expected}")
     target = "cpu" if destination == machine.CPU else machine.thread.device if destination is None else destination
     return torch.cat([tensor.to(target) for tensor in tensors], dim)
 

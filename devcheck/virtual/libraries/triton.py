@@ -33,7 +33,8 @@ def _say_once() -> None:
 
 
 def _launch(original: Callable[..., Any], executor: Any, /, *args: Any, **kwargs: Any) -> Any:
-    for at, value in enumerate([*args, *(kwargs[name] for name in executor.arg_names if name in kwargs)]):
+    kwargs = {name: value for name, value in kwargs.items() if name in executor.arg_names}  # the rest tune the compiler
+    for at, value in enumerate([*args, *kwargs.values()]):
         place = places.of(value) if isinstance(value, torch.Tensor) else None
         if place and place.index == CPU and not place.pinned and value.numel():
             raise ValueError(f"Pointer argument (at {at}) cannot be accessed from Triton (cpu tensor?)")

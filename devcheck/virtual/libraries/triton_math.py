@@ -75,7 +75,7 @@ def add_bfloat16(interpreter: Any) -> None:
     for name in ("cast_impl", "create_fp_to_fp"):
         wrap(builder, name, _cast)
     wrap(builder, "create_dot", lambda original, self, *args: original(self, *map(_widened, args)))
-    wrap(interpreter.ReduceScanOpInterface, "apply", _reduce)
+    wrap(interpreter.ReduceOps.__base__, "apply", _reduce)
     builder.get_bf16 = lambda self, value: _narrowed([value])
 
 
