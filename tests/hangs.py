@@ -238,12 +238,12 @@ PROGRAMS = {
     "ddp-unused-parameter": Program(
         """
         net = nn.Linear(1, 1)
-        net.spare = nn.Linear(1, 1)
+        net.spare = nn.Linear(1, 1)  # <-
         model = DDP(net)
         for step in range(2):
-            model(torch.ones(1)).backward()  # <-
+            model(torch.ones(1)).backward()
         """,
-        "rank-crash",
+        "unused-parameter",
         "find_unused_parameters=True",
     ),
     "ddp-hook-extra-step": Program(

@@ -49,14 +49,22 @@ def _search(targets: Container[int], holder: Any, path: str, depth: int, seen: s
             yield from _search(targets, value, path + suffix, depth - 1, seen)
 
 
-def parameters_in_reach(frame: FrameType) -> Iterator[tuple[str, Any]]:
-    """The parameters of the modules that the user's variables hold, then those that they hold themselves."""
-    torch, variables = sys.modules["torch"], variables_of_user(list(stacks.walk(frame)))
-    held = [*variables, *((name + suffix, part) for name, value in variables for suffix, part in members(value))]
-    for name, value in held:
+def _held_by_user(frame: FrameType) -> list[tuple[str, Any]]:
+    variables = variables_of_user(stacks.walk(frame))
+    return [*variables, *((name + suffix, part) for name, value in variables for suffix, part in members(value))]
+
+
+def parameters_of_modules_in_reach(frame: FrameType) -> Iterator[tuple[str, Any]]:
+    """Of the modules that the user's variables hold."""
+    for name, value in _held_by_user(frame):
         if is_module(value):
             yield from parameters_of(value, f"{name}.").items()
-    yield from ((name, value) for name, value in held if is_a(value, torch.Tensor))
+
+
+def parameters_in_reach(frame: FrameType) -> Iterator[tuple[str, Any]]:
+    """Those of modules, then the tensors that the user's variables hold themselves."""
+    yield from parameters_of_modules_in_reach(frame)
+    yield from ((name, value) for name, value in _held_by_user(frame) if is_a(value, sys.modules["torch"].Tensor))
 
 
 def parameters_of(root: Any, prefix: str = "") -> dict[str, Any]:

@@ -33,7 +33,7 @@ from ..protocol.processes import (
     VersionsRecord,
 )
 from ..protocol.state import State
-from ..protocol.training import PassRecord, ReplicaRecord, Sample
+from ..protocol.training import PassRecord, ReplicaRecord, Sample, UnreadyRecord
 from ..protocol.values import CallSite, Signature
 from .failures.transport import blames_peer
 from .job import Job
@@ -142,7 +142,7 @@ class Reader:
             case _:
                 process.blind |= isinstance(record, FaultRecord)
                 job.keep(process, record)
-                job.scripts.mention(getattr(record, "frames", ()))
+                job.scripts.mention(getattr(record, "frames", ()) + getattr(record, "split_at", ()))
 
     def _apply_in(self, world: World, rank: int, record: Record) -> bool:
         """For the records of a rank. False for any other."""
@@ -186,6 +186,9 @@ class Reader:
                 for sequence, _ in trace.sequences.values() if record.aborted else ():
                     if sequence.kind != "creation" and group in (sequence.group, group.world.whole):
                         sequence.break_at(min(map(sequence.count, sequence.members)) - 1)
+            case UnreadyRecord():
+                trouble.unready = record
+                self.job.scripts.mention(record.frames)
             case PassRecord():
                 for sequence, own in trace.sequences.values():
                     sequence.passes[own] = [*sequence.passes.get(own, ())[-MOST_PASSES:], sequence.count(own)]

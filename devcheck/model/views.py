@@ -8,7 +8,7 @@ from .failures.deaths import Death, death_of
 from .failures.expiry import Expiry, expiry
 from .failures.fallout import follows_from, hidden_errors
 from .failures.retries import is_caught, is_restarted, is_tried_again
-from .job import Job
+from .job import Job, R
 from .ranks import process_of
 from .samples import TrainedModel
 from .waits.delays import Delays
@@ -55,6 +55,15 @@ class WorldView:
     @property
     def is_final(self) -> bool:
         return self.status is not None
+
+    def records(self, kind: type[R]) -> dict[int, list[R]]:
+        """Of a kind that the model has no place of its own for, by rank."""
+        by_rank: dict[int, list[R]] = {}
+        for event in self.job.events(kind):
+            process = event.moment.process
+            if process.world is self.world and process.rank is not None:
+                by_rank.setdefault(process.rank, []).append(event.record)
+        return by_rank
 
     @property
     def is_over(self) -> bool:

@@ -12,6 +12,7 @@ from ..protocol import environment
 from ..protocol.collectives import MEETING
 from ..protocol.processes import ProcessRecord
 from ..protocol.state import Launch, State
+from ..protocol.training import UnreadyRecord
 from ..protocol.values import CallSite, Failure, OpId
 from .matching import REAL_NCCL, Call
 from .processes import Ending, GpuUse, Role
@@ -110,6 +111,7 @@ class Trouble:
     raised_at: float | None = None  # in a wait, for any reason
     timed_out: bool = False  # that wait did
     refused: Call | None = None  # its last call that the backend rejected
+    unready: UnreadyRecord | None = None  # the parameters that DDP's last error was about
 
 
 @dataclass

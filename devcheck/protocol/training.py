@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from .encoding import Record
 from .values import Stack
@@ -89,3 +89,55 @@ class DecisionRecord(Sample, kind="decision"):
     key: str
     value: str = ""  # as text, since JSON has no NaN
     logged_at: Stack = ()
+
+
+@dataclass
+class ShuffleRecord(Record, kind="shuffle", is_lasting=True):
+    """A pass of a shuffling `DistributedSampler`, whose batches were trained on."""
+
+    series: int  # passes of one model over data of one length
+    order: int  # a digest of the seed of its permutation
+    first: Sequence[int]  # a digest of each part of the first batch, or 0 if it cannot be read,
+    second: Sequence[int]  # and of the second
+    frames: Stack
+
+
+class Column(NamedTuple):
+    """Something in a data set that has an entry for each sample."""
+
+    name: str
+    kind: Literal["split", "data", "numbers"]  # the indices of a `Subset`; text or floats; integers
+    ordered: int  # digests
+    unordered: int
+
+
+@dataclass
+class SharingRecord(Record, kind="sharing", is_lasting=True):
+    """A `DistributedSampler` shares out a data set among all ranks."""
+
+    series: str  # the same on each rank for the same sampler
+    order: int | None  # the seed of its first permutation, if it shuffles
+    columns: Sequence[Column]
+    frames: Stack
+    split_at: Stack = ()
+
+
+@dataclass
+class StaleRecord(Record, kind="stale", is_lasting=True):
+    """An optimizer holds parameters that are in no model, and the model has gradients that no optimizer takes."""
+
+    count: int  # of those that it holds in vain
+    held: int
+    untrained: Sequence[str]
+    is_sharded: bool
+    frames: Stack
+
+
+@dataclass
+class UnreadyRecord(Record, kind="unready", is_lasting=True):
+    """DDP has raised an error about parameters that got no gradient, or got one twice."""
+
+    names: Sequence[str]
+    count: int
+    is_twice: bool
+    frames: Stack  # where the first one's layer was made

@@ -75,11 +75,17 @@ FRAMEWORK = Framework(
     remedy_for_missing=_for_missing,
     remedy_for_mismatch=_for_mismatch,
     crash_remedies={
-        "parameters that were not used in producing": (
-            "use every parameter in every step's loss, freeze those that are not, or set `find_unused_parameters=True`"
+        "Cannot re-initialize CUDA in forked subprocess": (
+            "a forked process cannot use its parent's GPU: keep the data set and `collate_fn` on the CPU, or set "
+            "`num_workers=0`, or start the workers with `spawn`"
         ),
-        "Expected to mark a variable ready only once": (
-            "run one `backward()` for each forward, and checkpoint activations with `use_reentrant=False`"
+        **dict.fromkeys(
+            ("'DistributedDataParallel' object has no attribute", "'DataParallel' object has no attribute"),
+            "the wrapper hides the model's own attributes: use `model.module`, or `accelerator.unwrap_model(model)`",
+        ),
+        "has invalid shape": (
+            "DataParallel's replicas must return one shape apart from the batch: pad to one length, as with "
+            "`pad_packed_sequence(total_length=…)`"
         ),
         "Caught StopIteration in replica": (
             "a DataParallel replica has no `parameters()`: take the device from an input"

@@ -31,6 +31,7 @@ class _Forward(NamedTuple):
     output: Digest = None
 
 
+on_batch: list[Callable[[Any, Any, int], None]] = []  # with a loader's iterator, and the batch's number from 1
 _loaded: list[Digest] = []  # the digest of a DataLoader's latest batch, if a sampled forward is next
 _awaiting_loss: dict[Replica, _Forward] = {}
 os.register_at_fork(after_in_child=_awaiting_loss.clear)
@@ -53,8 +54,10 @@ def _next_batch(original: Callable[[Any], Any], iterator: Any) -> Any:
 @contained
 def _notice_batch(iterator: Any, batch: Any) -> None:
     process.batches += 1
-    if getattr(iterator, "_num_yielded", 0) == 1:
+    if (number := getattr(iterator, "_num_yielded", 0)) == 1:
         journal.write(PassRecord())
+    for observe in on_batch:
+        observe(iterator, batch, number)
     if torch.is_grad_enabled() and any(replicas.is_sampled(replica.forwards) for replica in replicas.known):
         _loaded[:] = [_digest(batch)]
 

@@ -19,7 +19,7 @@ from . import readback
 
 MOST_ELEMENTS = 4_096  # of each tensor, array or text in a batch
 MOST_TENSORS, MOST_ITEMS, MOST_VALUES, DEPTH = 32, 32, 2_000, 6  # items: of one container
-GLIMPSED_ELEMENTS = 128
+MOST_PARTS, GLIMPSED_ELEMENTS = 8, 128
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _CODE = (FunctionType, BuiltinFunctionType, MethodType, type, enum.Enum, torch.nn.Module, torch.dtype, torch.device)
 
@@ -59,6 +59,12 @@ def of_batch(batch: Any) -> Callable[[], int] | None:
     if not copies and not content:
         return None
     return lambda: _digest(content + b"".join(map(_bytes_of, copies)))
+
+
+def of_parts(batch: Any) -> list[Callable[[], int] | None]:
+    """Of each of a batch's parts, such as its images and its labels."""
+    is_container = is_a(batch, (list, tuple, dict))
+    return [of_batch(part) for part in (_parts(batch)[:MOST_PARTS] if is_container else [batch])]
 
 
 def _collect(value: Any, depth: int, leaves: list[Any]) -> None:
