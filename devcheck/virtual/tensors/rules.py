@@ -119,7 +119,7 @@ def anywhere(name: str, given: list[Operand]) -> Place:
 def convolution(name: str, given: list[Operand]) -> Place:
     input, weight = [*given, given[0]][:2]
     if input.place.index == CPU or weight.place.index != CPU:
-        return strict(name, given)
+        return numbers_anywhere(name, given)
     message = f"Input type ({type_name(input.tensor)}) and weight type ({type_name(weight.tensor)}) should be the same"
     return _together([input, weight], message)
 
@@ -192,7 +192,8 @@ LAYERS += CONVOLUTIONS
 # Functions that are decided at once: the everyday ones, and those that take another way on a GPU than on the CPU.
 FUNCTIONS: dict[Rule, list[str]] = {
     elementwise: "add sub mul div truediv".split(),
-    strict: "cat stack meshgrid inner batch_norm instance_norm scaled_dot_product_attention".split(),
+    strict: "cat stack meshgrid inner".split(),
+    numbers_anywhere: "batch_norm instance_norm scaled_dot_product_attention".split(),
     convolution: CONVOLUTIONS,
     indexing: ["__getitem__"],
     assigning: ["__setitem__"],
@@ -211,7 +212,7 @@ OPERATORS: dict[Rule, list[str]] = {
     assigning: "index_put _index_put_impl".split(),
     selecting: ["where"],
     numbers_anywhere: ["fill"],
-    anywhere: "copy _ctc_loss is_same_size is_set_to resize_as".split(),
+    anywhere: "copy bernoulli _ctc_loss is_same_size is_set_to resize_as".split(),
 }
 _BY_FUNCTION, _BY_OPERATOR = (
     {name: rule for rule, names in table.items() for name in names} for table in (FUNCTIONS, OPERATORS)
