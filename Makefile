@@ -1,8 +1,7 @@
 VENV ?= .venv
-TORCH ?= torch==2.13.0
+PYTHON ?= python3
+TORCH ?= torch==2.16.0
 BIN = $(VENV)/bin
-CUDA_VENV = .venv-cuda
-CUDA_TORCH = torch==2.14.1 'nvidia-cuda-crt==13.0.*' 'nvidia-cuda-cccl==13.0.*'
 
 .PHONY: demo test lint standin test-standin
 
@@ -18,14 +17,15 @@ lint: $(VENV)/.installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-standin:
-	$(MAKE) $(CUDA_VENV)/.installed VENV=$(CUDA_VENV) TORCH="$(CUDA_TORCH)"
-	$(MAKE) -C standin -j2 PYTHON=../$(CUDA_VENV)/bin/python OUT=../$(CUDA_VENV)/standin
+# It needs torch's CUDA build, and the headers of the toolkit that came with that.
+standin: $(VENV)/.installed
+	$(BIN)/pip install --quiet 'cuda-toolkit[crt,cccl]'
+	$(MAKE) -C standin -j2 PYTHON="$(abspath $(BIN))/python" OUT=../$(VENV)/standin
 
 test-standin: standin
-	$(CUDA_VENV)/bin/pytest --numprocesses 2 --dist loadfile -m 'standin or smoke' $(TESTS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m standin $(TESTS)
 
 $(VENV)/.installed: pyproject.toml
-	python3 -m venv $(VENV)
+	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet $(TORCH) --editable '.[dev]'
 	touch $@

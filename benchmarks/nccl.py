@@ -1,14 +1,14 @@
 """torch's CUDA build over the stand-in, which `make standin` builds: what watching costs, and how soon a hang ends."""
 
 import json
-import os
+import sys
 import tempfile
 from pathlib import Path
 
 from measuring import PROGRAMS, interleaved, output, ratios, show, spread, torchrun
 from verdict import since_hang
 
-ENVIRONMENT = Path(__file__).parents[1] / ".venv-cuda"
+ENVIRONMENT = Path(sys.prefix)
 WATCH = ["devcheck", "watch", "--"]
 
 
@@ -16,7 +16,7 @@ def on_standin(watcher: list[str], ranks: int, program: str, *arguments: object,
     with tempfile.TemporaryDirectory() as folder:
         settings = [f"LD_PRELOAD={ENVIRONMENT}/standin/libcuda.so.1", f"STANDIN_DIR={folder}", f"STANDIN_GPUS={ranks}"]
         command = [*watcher, "env", *settings, *torchrun(ranks), PROGRAMS / program, *arguments]
-        return output(*command, expect=expect, PATH=f"{ENVIRONMENT}/bin:{os.environ['PATH']}", **more)
+        return output(*command, expect=expect, **more)
 
 
 def issuing() -> None:

@@ -1,5 +1,5 @@
 # Builds the stand-in for the torch of one environment: make -C standin PYTHON=… OUT=…
-SITE := $(shell $(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
+SITE := $(shell "$(PYTHON)" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
 OBJECTS := $(patsubst %.cpp,$(OUT)/%.o,$(wildcard *.cpp))
 TORCH_LIBRARIES := $(patsubst %,"$(SITE)/torch/lib/lib%.so",torch_cuda c10_cuda torch_python caffe2_nvrtc torch_cpu)
 

@@ -3,12 +3,16 @@
 import dataclasses
 import sys
 import textwrap
+from importlib.metadata import version
 from pathlib import Path
 
+from packaging.version import Version
 from programs import Program
 
 LIBRARY = Path(sys.prefix, "standin/libcuda.so.1")
 GPUS = 4
+# From torch 2.15 on, `nccl` is a new engine, and each group connects as it is made.
+IS_NCCL2 = Version(version("torch")).release >= (2, 15)
 
 HELPERS = """
 import ctypes

@@ -10,13 +10,13 @@ jobs:
     runs-on: ubuntu-latest
     timeout-minutes: 20
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
         with:
-          python-version: "3.11"
+          python-version-file: .python-version
       - name: Install
         run: |
-          pip install torch==2.13.0 --index-url https://download.pytorch.org/whl/cpu
+          pip install torch==2.16.0 --index-url https://download.pytorch.org/whl/cpu
           pip install .
       - name: Run every scenario
         run: devcheck run --all
@@ -25,7 +25,7 @@ jobs:
         run: |
           mkdir reports
           for name in report.md report.html report.json junit.xml; do devcheck report -o "reports/$name"; done
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         if: ${{ !cancelled() }}
         with:
           name: devcheck-reports

@@ -16,7 +16,8 @@ _fault_file: list[OwnFile] = []
 
 
 def is_child_of_multiprocessing() -> bool:
-    return any(word.startswith("from multiprocessing") for word in getattr(sys, "orig_argv", []))
+    starts = ("from multiprocessing", "import sys; from multiprocessing")
+    return any(word.startswith(starts) for word in getattr(sys, "orig_argv", []))
 
 
 def torch_imported() -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 import itertools
 import os
 import time
@@ -43,20 +44,29 @@ class SequenceCounter:
 
 
 class Group:
-    def __init__(self, name: str, members: list[int], backend: str, timeout: Any, is_bound: bool) -> None:
-        """A group that `is_bound` to a device connects as it is made, and any other at its first use."""
+    def __init__(self, name: str, members: list[int], backend: str, timeout: Any, is_split: bool = False) -> None:
         self.id, self.name, self.members, self.backend = next(_ids), "0" if name == "world" else name, members, backend
         self.sequences: dict[tuple, SequenceCounter] = {}
         self.repeats: dict[tuple, Any] = {}  # see methods.py
-        self.is_connected = is_bound
+        self.is_connected = self.serialises_messages = False
+        self.engine = ""  # torch's name for the code behind `nccl`: "nccl", or "nccl2" as from torch 2.15 on
         # TORCH_DISTRIBUTED_DEBUG=DETAIL: each collective first waits for all members, to compare their calls.
         self.compares_calls = _c10d.get_debug_level() == _c10d.DebugLevel.DETAIL
-        # Otherwise each pair has a communicator of its own for the messages that are not batched.
-        self.serialises_messages = is_bound and release() >= (2, 8) and "nccl-lazy" not in backend
         seconds = timeout.total_seconds() if hasattr(timeout, "total_seconds") else None
         listed = [] if name == "world" else members  # or the records would grow with the square of the ranks
-        self.record = GroupRecord(self.id, name, tuple(listed), backend, seconds)
+        self.record = GroupRecord(self.id, name, tuple(listed), backend, seconds, is_split)
         journal.write(self.record)
+
+    @contained
+    def adopt(self, process_group: Any) -> None:
+        """Only once torch has made the group is it known whether that is bound to a GPU."""
+        known[id(process_group)] = self
+        if has_nccl(self.backend) and (backend := _nccl_of(process_group)) is not None:
+            is_bound, self.engine = process_group.bound_device_id is not None, backend.name()
+            # Otherwise it connects at its first use.
+            self.is_connected = is_bound and not getattr(getattr(backend, "options", None), "lazy_init", False)
+            # Otherwise each pair has a communicator of its own for the messages that are not batched.
+            self.serialises_messages = is_bound and release() >= (2, 8) and "nccl-lazy" not in self.backend
 
     def restate(self) -> list[Record]:
         counts = [dataclasses.replace(each.record, count=each.count) for each in list(self.sequences.values())]
@@ -89,6 +99,12 @@ class Group:
         """NCCL makes a group's communicator with all of its members, even for a batch that two of them send."""
         self.is_connected = True
         return [self.record_creation("connect", CONNECTING)]
+
+
+def _nccl_of(process_group: Any) -> Any:
+    gpu = next((each for each in process_group._device_types if each.type == "cuda"), None)
+    backend = gpu and process_group._get_backend(gpu)
+    return getattr(backend, "wrapped_pg", backend)
 
 
 _ids = itertools.count()
@@ -151,7 +167,7 @@ def find(process_group: Any) -> Group | None:
         backend = str(_c10d._world.pg_map[process_group][0])
         if _is_watched(backend):
             name, members = _c10d._world.pg_names[process_group], list(_c10d._world.pg_group_ranks[process_group])
-            group = known[id(process_group)] = Group(name, members, backend, None, bool(process_group.bound_device_id))
+            (group := Group(name, members, backend, None)).adopt(process_group)
     return group
 
 
@@ -173,7 +189,7 @@ def _init_process_group(original: Callable[..., Any], /, *args: Any, **kwargs: A
     except BaseException:
         _joined.clear()
         raise
-    known[id(_c10d._world.default_pg)] = _joined[0]
+    _joined[0].adopt(_c10d._world.default_pg)
     _world.append(JoinedRecord())
     journal.write(_world[-1])
     return result
@@ -198,7 +214,7 @@ def _join(original: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> 
     host, place = _meeting_place(given.get("store"), url)
     _world[:] = [WorldRecord(rank, size, host, place, time.monotonic(), environment.test_in(os.environ))]
     journal.write(_world[0])
-    _joined[:] = [Group("world", list(range(size)), backend, given.get("timeout"), given.get("device_id") is not None)]
+    _joined[:] = [Group("world", list(range(size)), backend, given.get("timeout"))]
     return _joined[0].record_creation("init_process_group")
 
 
@@ -228,7 +244,7 @@ def _new_process_group(original: Callable[..., Any], /, *args: Any, **kwargs: An
     group, op_ids = _announce(original, args, kwargs) or (None, [])
     created = _wait_in(op_ids, original, args, kwargs)
     if group is not None:
-        known[id(created[0])] = group
+        group.adopt(created[0])
     return created
 
 
@@ -239,15 +255,21 @@ def _announce(original: Callable[..., Any], args: tuple, kwargs: dict[str, Any])
     members, backend, tag = list(given["global_ranks_in_group"]), str(given["backend"]), given.get("pg_tag")
     if not (_joined and members and _is_watched(backend)) or (tag and _c10d._find_pg_by_ranks_and_tag(tag, members)):
         return None, []
-    is_member, is_bound = _c10d.get_rank() in members, given.get("device_id") is not None
-    group = Group(str(given["group_name"]), list(map(int, members)), backend, given.get("timeout"), is_bound)
-    # Under `device_id=`, torch splits the default group's communicator, which takes all of its ranks.
+    is_member = _c10d.get_rank() in members
+    is_split = _is_split(given) and (has_nccl(backend) or not is_member)
+    group = Group(str(given["group_name"]), list(map(int, members)), backend, given.get("timeout"), is_split)
+    meeting = group.record_creation("new_group")
+    awaited = [_joined[0].record_creation("new_group", SPLITTING)] if is_split else [meeting] * is_member
+    return group if is_member else None, awaited
+
+
+def _is_split(given: dict[str, Any]) -> bool:
+    """torch splits the communicator of a default group that is bound to a GPU, which takes all of its ranks."""
     default = _c10d._world.default_pg
-    if default.bound_device_id and _c10d._get_split_source(default) and (has_nccl(backend) or not is_member):
-        op_id = _joined[0].record_creation("new_group", SPLITTING)
-        return group if is_member else None, [op_id]
-    op_id = group.record_creation("new_group")
-    return (group, [op_id]) if is_member else (None, [])
+    if not default.bound_device_id or getattr(given.get("backend_options"), "lazy_init", False):
+        return False
+    takes = len(inspect.signature(_c10d._get_split_source).parameters)  # later releases also ask for the backend
+    return bool(_c10d._get_split_source(*[default, given["backend"]][:takes]))
 
 
 def _split_group(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

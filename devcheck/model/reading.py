@@ -114,6 +114,7 @@ class Reader:
                 process.role.is_launcher = True
             case ChildRecord():
                 process.role.is_child, process.role.spawn_index = True, record.index
+                process.header.parent = record.parent or process.header.parent
             case WorldRecord():
                 self._join(process, record)
             case CrashRecord():
@@ -155,6 +156,7 @@ class Reader:
                 # Ranks that differ on the size of the world still meet in one.
                 group = world.whole if record.name == "world" else world.group(record.name, record.members)
                 trace.groups[record.id], group.backend = group, record.backend
+                group.is_split |= record.is_split
                 if record.timeout:
                     group.timeouts[rank] = record.timeout
             case CreationRecord():

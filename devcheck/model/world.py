@@ -41,6 +41,7 @@ class Group:
     name: str
     members: tuple[int, ...]
     backend: str = ""
+    is_split: bool = False  # from the default group's communicator
     trades: bool = False  # data, in an all-to-all or in sends from a model's `forward`
     left: dict[int, CallSite] = field(default_factory=dict)  # where each rank destroyed it
     timeouts: dict[int, float] = field(default_factory=dict)

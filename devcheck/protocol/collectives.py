@@ -37,6 +37,7 @@ class GroupRecord(Record, kind="group"):
     members: tuple[int, ...]  # not listed for the world
     backend: str
     timeout: float | None = None
+    is_split: bool = False  # from the default group's communicator
 
 
 @dataclass

@@ -54,6 +54,7 @@ class ChildRecord(Record, kind="child", is_lasting=True):
     """`multiprocessing` has started the process."""
 
     index: int | None = None  # among the children of `mp.spawn`
+    parent: int | None = None  # the process that asked for it, which under `forkserver` is not the one that forked it
 
 
 @dataclass

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 
 import pytest
-from on_standin import HELPERS, SIZES_ON_THE_HOST, nccl
+from on_standin import HELPERS, IS_NCCL2, SIZES_ON_THE_HOST, nccl
 from programs import Program, check, run_table
 
 pytestmark = pytest.mark.standin
@@ -203,8 +203,10 @@ PROGRAMS = {
         ranks=3,
     ),
     "first-batch-without-a-member": hang(
-        """
-        group = dist.new_group()
+        f"""
+        options = dist.ProcessGroupNCCL.Options()
+        {"options.lazy_init = True" * IS_NCCL2}
+        group = dist.new_group(pg_options=options)
         if rank < 2:
             dist.batch_isend_irecv([dist.P2POp([dist.isend, dist.irecv][rank], ones(), 1 - rank, group)])  # <-
         dist.barrier()
@@ -235,6 +237,9 @@ PROGRAMS = {
         """,
         joining=BOUND,
         ranks=4,
+    ),
+    "each-pair-splits-off-its-own-group": nccl(
+        "dist.all_reduce(ones(), group=dist.new_group([rank & 2, rank | 1]))", joining=BOUND, ranks=4
     ),
     "skipped-on-a-split-group": hang(
         """
@@ -328,7 +333,7 @@ PROGRAMS = {
     ),
     **{
         f"{backend}-{name}": crossed(SYNC, pause, *expected, joining=repr(backend))
-        for backend in ("nccl2", "nccl-lazy", "nccl-legacy")
+        for backend in ("nccl2", "nccl-lazy", *["nccl-legacy"] * (not IS_NCCL2))
         for name, pause, *expected in (("sleeps", "time.sleep(1)"), ("hangs", "data.cpu()", "deadlock"))
     },
     "without-flight-recorder": with_setting("os.environ['TORCH_FR_BUFFER_SIZE'] = '0'", "data.cpu()", "deadlock"),

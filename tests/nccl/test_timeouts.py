@@ -1,7 +1,7 @@
 """torch's watchdog ends these jobs, by aborting the ranks that waited."""
 
 import pytest
-from on_standin import nccl
+from on_standin import IS_NCCL2, nccl
 from programs import check, run_table
 
 pytestmark = pytest.mark.standin
@@ -55,6 +55,8 @@ PROGRAMS = {
     ),
     "slow-but-in-time": nccl("time.sleep(2 * rank)\ndist.barrier()", joining=SHORT),
 }
+if IS_NCCL2:  # there the receiver waits inside NCCL, where no timeout applies
+    del PROGRAMS["late-for-a-first-message"]
 
 
 @pytest.fixture(scope="module")

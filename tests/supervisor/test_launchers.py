@@ -44,9 +44,12 @@ def meeting(monkeypatch):
         ("main()", ["sh", "-c", "RANK=0 python train.py & RANK=1 python -m train; wait"]),
         ("main()", ["sh", "-c", "RANK=0 python train.py & RANK=1 python train.py &"]),
         ("torch.multiprocessing.spawn(main, nprocs=2)", ["python", "train.py"]),
+        ("torch.multiprocessing.start_processes(main, nprocs=2, start_method='forkserver')", ["python", "train.py"]),
+        ("list(torch.utils.data.DataLoader([1], num_workers=1, multiprocessing_context='forkserver')); main()",
+         [*torchrun(), "train.py"]),
         ("main(int(os.fork() == 0))", ["python", "train.py"]),
     ],
-)
+)  # fmt: skip
 def test_a_hang_is_proved_under_every_launcher(meeting, start, command):
     script(f"{HANG}if __name__ == '__main__':\n    {start}\n")
     done = watch(*command)
@@ -124,8 +127,9 @@ def test_the_command_may_live_in_an_environment_without_devcheck():
     needed = ("torch", "torchgen", "typing_extensions.py", "sympy", "mpmath")
     for name in needed:
         (packages / name).symlink_to(Path(pytest.__file__).parents[1] / name)
-    for libraries in Path(pytest.__file__).parents[1].glob("nvidia*"):
-        (packages / libraries.name).symlink_to(libraries)
+    for pattern in ("nvidia*", "torch-*.dist-info"):  # torch finds its backends by their entry points
+        for folder in Path(pytest.__file__).parents[1].glob(pattern):
+            (packages / folder.name).symlink_to(folder)
     forking_script("""
         import importlib.util
         assert not any(map(importlib.util.find_spec, ["devcheck", "psutil", "rich", "msgspec"]))

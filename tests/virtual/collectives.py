@@ -50,7 +50,7 @@ UNDEFINED = [(name, odd) for name in ("all_gather", "reduce_scatter", "all_to_al
 def calls():
     for name, call in CALLS.items():
         for kind, odd in ODD.items():
-            if (name, kind) != ("scatter", "int16"):  # which NCCL overlooks only in a group of one
+            if name not in ("gather", "scatter") or kind not in ("int16", "complex64"):  # overlooked in a group of one
                 yield f"{name}: all {kind}", call, odd, odd
             if (
                 name not in ONE_TENSOR

@@ -13,6 +13,8 @@ from ..registry import crash_cause
 
 _CPU_COLLECTIVE = re.compile(r"No backend type associated with device type cpu|Tensors must be CUDA and dense")
 _DUPLICATE = re.compile(r"Duplicate GPU detected : rank (\d+) and rank (\d+)|Multiple Ranks are using the same GPU")
+# From torch 2.15 on, a group is bound to the GPU of the rank's number, and refuses a tensor on any other.
+_NOT_THE_GROUPS = re.compile(r"Expected tensor on cuda:\d+ but found tensor on cuda")
 _NEEDS_HOST = re.compile(
     r"can't convert cuda|should be a 1D CPU|only implemented on CPU tensors|cannot pin 'torch.cuda"
     r"|RNG state must be a torch.ByteTensor"
@@ -38,6 +40,8 @@ DUPLICATE_DEVICE = Code("duplicate-device", "error")
 def shared_gpu(deaths: list[Death], scripts: Scripts) -> Finding | None:
     process, failure, text = _lowest(deaths)
     duplicate = _DUPLICATE.search(text)
+    if not duplicate and (elsewhere := _NOT_THE_GROUPS.search(text)) and process.rank in _sharing(process)[0]:
+        duplicate = elsewhere
     return _duplicate_device(process, failure, duplicate, scripts) if failure and duplicate else None
 
 
@@ -47,7 +51,7 @@ def misplaced_tensor(deaths: list[Death], scripts: Scripts) -> Finding | None:
     ranks = [death.process.assigned_rank or 0 for death in deaths]
     if failure and _CPU_COLLECTIVE.search(text):
         return _cpu_collective(process, ranks, failure, scripts)
-    if failure and (_NEEDS_HOST.search(text) or _MIXES.search(text)):
+    if failure and (_NEEDS_HOST.search(text) or _MIXES.search(text) or _NOT_THE_GROUPS.search(text)):
         return _device_mismatch(ranks, failure, text, scripts)
     return None
 

@@ -39,4 +39,5 @@ def collide(groups: list[Group]) -> bool:
         for rank in creators(other)
         if rank in group.members
     )
-    return len(shared) > 1 or next(elsewhere, None) is not None
+    # A split tells groups apart by their members, and not by that number.
+    return sum(not group.is_split for group in shared) > 1 or next(elsewhere, None) is not None

@@ -19,6 +19,8 @@ _CONTIGUOUS = {
 }
 _UNKNOWN_TO_NCCL = {torch.int16: "Short", torch.complex64: "ComplexFloat", torch.complex128: "ComplexDouble"}
 
+is_nccl2 = False  # which wants every tensor to be contiguous
+
 
 def check(operator: Operator, args: tuple, tensors: list[Any], reduction: str) -> None:
     name = operator.schema_name
@@ -30,7 +32,8 @@ def check(operator: Operator, args: tuple, tensors: list[Any], reduction: str) -
         raise RuntimeError("NCCL does not support all_reduce with sparse tensors. Please use dense tensors instead.")
     if any(tensor.is_sparse for tensor in tensors):
         raise NotImplementedError(f"Could not run 'c10d::{name}' with arguments from the 'SparseCUDA' backend.")
-    if not all(_is_contiguous(tensor) for at in _CONTIGUOUS.get(name, ()) for tensor in flat(args[at])):
+    strictly_laid = tensors if is_nccl2 else [each for at in _CONTIGUOUS.get(name, ()) for each in flat(args[at])]
+    if not all(map(_is_contiguous, strictly_laid)):
         raise ValueError("Tensors must be contiguous")
     if operator.name in ("send", "recv") and not torch.ops.aten.is_non_overlapping_and_dense(tensors[0]):
         raise ValueError("Tensors for P2P must be non-overlapping and dense")
@@ -41,6 +44,8 @@ def check(operator: Operator, args: tuple, tensors: list[Any], reduction: str) -
     is_split_into_reals = name in ("reduce_", "scatter_") and tensors[0].is_complex()
     if tensors[0].dtype in _UNKNOWN_TO_NCCL and not is_split_into_reals:
         kind = _UNKNOWN_TO_NCCL[tensors[0].dtype]
+        if is_nccl2:
+            raise RuntimeError("Unsupported tensor data type for NCCL")
         if operator.name in ("all_to_all", "gather", "scatter"):
             raise RuntimeError(f"Unconvertible NCCL type {kind}")
         raise TypeError(f"Input tensor data type is not supported for NCCL process group: {kind}")

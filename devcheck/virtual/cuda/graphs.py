@@ -173,7 +173,7 @@ def _replay(step: Step, index: int) -> None:
 
 
 class CUDAGraph:
-    def __init__(self, keep_graph: bool = False) -> None:
+    def __init__(self, *_: Any, **__: Any) -> None:
         self._steps: list[Step] | None = None
         self._pool, self._index = pool_handle(), 0
 

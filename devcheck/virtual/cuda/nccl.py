@@ -33,7 +33,8 @@ _under_way: list[tuple[Any, OpId, int]] = []  # each asynchronous collective's f
 
 
 class _NcclType(type):
-    def __call__(cls, store: Any, rank: int, size: int, options: Any = None) -> Any:
+    def __call__(cls, store: Any, rank: int, size: int, options: Any = None, device: Any = None) -> Any:
+        arguments.is_nccl2 = cls is ProcessGroupNCCL2
         if source := getattr(options, "split_from", None):
             splits.meet(source)
         return dist.ProcessGroupGloo(store, rank, size, getattr(options, "_timeout", dist.default_pg_timeout))
@@ -49,16 +50,20 @@ class ProcessGroupNCCL(metaclass=_NcclType):
             self._timeout = c10d.default_pg_nccl_timeout
 
 
+class ProcessGroupNCCL2(ProcessGroupNCCL):
+    """What `nccl` means from torch 2.15 on. torch binds each such group to a GPU as it makes it."""
+
+
 def _new_group(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     given = named_arguments(original, args, kwargs)
-    backend, device = str(given["backend"]), given.get("device_id")
+    backend = str(given["backend"])
     if has_nccl(backend) and not machine.visible():
         raise ValueError("ProcessGroupNCCL is only supported with GPUs, no GPUs found!")
     created = original(**given)
     group = created[0]
     if isinstance(group, dist.ProcessGroup):
-        _adopt(group, has_nccl(backend) and "gloo" not in backend, device if has_nccl(backend) else None)
-        if id(group) in _bound:
+        _adopt(group, has_nccl(backend) and "gloo" not in backend, group.bound_device_id if has_nccl(backend) else None)
+        if id(group) in _bound and not getattr(given.get("backend_options"), "lazy_init", False):
             _connect(group, _bound[id(group)])
     return created
 
@@ -140,6 +145,9 @@ def _check_devices(group: Any, given: list[rules.Operand]) -> None:
         if index == CPU and id(group) in _gpu_only:
             raise rules.refusal(RuntimeError, "No backend type associated with device type cpu", operand)
         if index != CPU and bound not in (None, index):
+            if arguments.is_nccl2:
+                message = f"Expected tensor on cuda:{bound} but found tensor on cuda:{index}"
+                raise rules.refusal(RuntimeError, message, operand)
             message = f"Tensor found on device cuda:{index} but backend constrained to cuda:{bound}"
             raise rules.refusal(dist.DistBackendError, message, operand)
     if given and (index := rules.strict("", given).index) != CPU:
@@ -194,6 +202,7 @@ def _destroy(original: Callable[..., Any], group: Any = None) -> Any:
 def install() -> None:
     c10d._NCCL_AVAILABLE = True
     c10d.ProcessGroupNCCL = dist.ProcessGroupNCCL = ProcessGroupNCCL
+    c10d.ProcessGroupNCCL2 = c10d.ProcessGroupNCCLLazy = ProcessGroupNCCL2
     c10d.default_pg_nccl_timeout = c10d.default_pg_nccl_timeout or dist.default_pg_timeout / 3
     c10d._shutdown_backend = lambda group: None
     wrap(dist.ProcessGroup, "split_group", _split)

@@ -17,9 +17,10 @@ from ...agent.devices import has_nccl
 counts: collections.Counter[str] = collections.Counter()  # by the name of the parent
 
 
-def source_of(group: dist.ProcessGroup) -> Any:
-    """The backend that is split, if the group has NCCL."""
-    backend = group._get_backend(torch.device("cuda")) if has_nccl(str(dist.get_backend(group))) else None
+def source_of(group: dist.ProcessGroup, wanted: Any = "nccl") -> Any:
+    """The backend that is split, if the group has NCCL and that is `wanted`."""
+    is_split = has_nccl(str(dist.get_backend(group))) and has_nccl(str(wanted))
+    backend = group._get_backend(torch.device("cuda")) if is_split else None
     return getattr(backend, "wrapped_pg", backend)  # under `TORCH_DISTRIBUTED_DEBUG=DETAIL`
 
 
@@ -53,10 +54,15 @@ def split(parent: dist.ProcessGroup, ranks: list[int], timeout: timedelta, name:
     return group
 
 
+def _split_backend(source: Any, store: Any, ranks: list[int], options: Any) -> Any:
+    meet(source)
+    return dist.ProcessGroupGloo(store, ranks.index(dist.get_rank()), len(ranks), options._timeout)
+
+
 def install() -> None:
-    c10d._get_split_source = source_of
+    c10d._get_split_source = functools.wraps(c10d._get_split_source)(lambda *args: source_of(*args))
     gloo = dist.ProcessGroupGloo
-    gloo.perform_nocolor_split = meet
+    gloo.perform_nocolor_split, gloo.split = meet, _split_backend
     gloo.comm_split_count = property(
         lambda backend: functools.partial(counts.__getitem__, _group_of(backend).group_name)
     )

@@ -54,7 +54,7 @@ class Launcher:
             (os.POSIX_SPAWN_OPEN, 2, scratch / "server.log", os.O_WRONLY | os.O_CREAT, 0o600),
         ]
         command = [sys.executable, str(Path(__file__).with_name("fork_server.py"))]
-        pid = foreground.spawn(command, {**outer, **settings}, file_actions=actions, setsid=True)
+        pid = foreground.spawn(command, {**outer, **settings}, file_actions=actions, setpgroup=0)
         self._server = psutil.Process(pid)
         os.close(own_input)
         os.close(own_output)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -100,7 +100,7 @@ class Call:
             state.connecting = self.group.record_connection()
         op_ids = self._record()
         if state.batch:
-            state.batch.add(self, op_ids)
+            state.batch.add(self, op_ids, state.connecting)
         else:
             state.connecting = op_ids if self._is_compared or not op_ids[0][1] else state.connecting
             streams.launch(op_ids, route, self.may_end_alone, self.sync)
@@ -147,9 +147,11 @@ class Batch:
         self.op_ids: list[OpId] = []
         self._begun_ns = time.time_ns()
         self._calls: list[Call] = []
+        self._connecting: list[OpId] = []  # of the group, which `nccl2` leaves until the launch
 
-    def add(self, call: Call, op_ids: list[OpId]) -> None:
+    def add(self, call: Call, op_ids: list[OpId], connecting: Sequence[OpId]) -> None:
         self.op_ids += op_ids
+        self._connecting += connecting
         self._calls.append(call)
 
     def launch(self, state: ThreadState) -> None:
@@ -157,7 +159,8 @@ class Batch:
             route = route._replace(communicator=(self._calls[0].group.id, None), is_batch=True)
             marked = any(call.may_end_alone for call in self._calls)
             streams.launch(self.op_ids, route, marked, all(call.sync for call in self._calls), self._begun_ns)
-            state.launching, state.connecting = self.op_ids, [each for each in self.op_ids if each[1] == 0]
+            state.launching = self.op_ids
+            state.connecting = self._connecting + [each for each in self.op_ids if each[1] == 0]
 
 
 def _is_from_waiting(error: Exception) -> bool:

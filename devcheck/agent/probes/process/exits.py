@@ -54,7 +54,7 @@ def _watch_child(child: Any) -> None:
     if "torch" not in sys.modules or module.startswith(("torch.utils.data", "multiprocessing", "concurrent")):
         return
     enrolment.enrol()
-    journal.write(ChildRecord(child._args[1] if module == "torch.multiprocessing.spawn" else None))
+    journal.write(ChildRecord(child._args[1] if module == "torch.multiprocessing.spawn" else None, child._parent_pid))
     wrap(child, "run", _run_child)
 
 
