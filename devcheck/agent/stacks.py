@@ -21,6 +21,9 @@ _IS_FUNCTION = 1  # `inspect.CO_OPTIMIZED`
 
 Position = tuple[FrameType, Optional[int]]  # the line is None for the one that the frame is at
 _owners: dict[str, int] = {}
+# Met on a stack since probes/process/code.py last looked.
+new_files: set[str] = set()
+new_packages: set[str] = set()
 
 
 def module_of(frame: FrameType) -> str:
@@ -34,10 +37,18 @@ def owner(frame: FrameType) -> int:
     if found is not None:
         return found
     if file.startswith("<"):  # `python -c` and stdin, but also generated code and multiprocessing's one-line bootstrap
+        if file.startswith("<ipython-input-"):
+            new_files.add(file)
+            return _owners.setdefault(file, USER)
         is_program = file in ("<string>", "<stdin>") and module_of(frame) == "__main__"
         return USER if is_program and "multiprocessing" not in " ".join(getattr(sys, "orig_argv", [])) else LIBRARY
     main_package = getattr(sys.modules.get("__main__"), "__package__", None) or ""
-    return _owners.setdefault(file, owner_of(file, module_of(frame), main_package.partition(".")[0]))
+    found = _owners[file] = owner_of(file, module_of(frame), main_package.partition(".")[0])
+    if found == USER:
+        new_files.add(file)
+    elif found != OWN and "-packages/" in file:
+        new_packages.add(module_of(frame).partition(".")[0])
+    return found
 
 
 def is_users_file(file: str) -> bool:
@@ -72,6 +83,20 @@ def walk(frame: FrameType | None) -> list[FrameType]:
     frames = [frame] if frame else []
     _without_collecting(frames.extend, filter(None, map(_CALLER, frames)))  # which goes on over what it has added
     return frames
+
+
+def nearest_foreign(frame: FrameType) -> FrameType:
+    """Of the calling thread's frames, the first that is not the agent's."""
+    while frame.f_back and owner(frame) == OWN:
+        frame = frame.f_back
+    return frame
+
+
+def nearest_user(frame: FrameType) -> FrameType:
+    """Of the calling thread's frames; the outermost if none is the user's."""
+    while frame.f_back and owner(frame) != USER:
+        frame = frame.f_back
+    return frame
 
 
 def describe(frame: FrameType, line: int | None = None) -> Frame:

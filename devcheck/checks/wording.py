@@ -1,5 +1,6 @@
 """Phrases that findings share."""
 
+import re
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from itertools import groupby
 from typing import TypeVar
@@ -13,6 +14,7 @@ from ..protocol.values import CallSite, Failure
 T = TypeVar("T")
 
 MOST_RUNS, MOST_VALUES = 6, 4
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
 def ranks(numbers: Iterable[int]) -> str:
@@ -87,7 +89,7 @@ def activity(call: Call, group: Group | None = None) -> str:
     elif call_site.metric:
         text = f"the sync of {carried(call_site)}"
     elif call_site.purpose in ACTIVITIES:
-        text = ACTIVITIES[call_site.purpose]
+        text = ACTIVITIES[call_site.purpose] + f" for `{call_site.module}`" * bool(call_site.module)
     elif signature.operation in ("send", "recv"):
         peer = "any rank" if signature.peer is None else f"rank {signature.peer}"
         text = f"{operation} {'to' if signature.operation == 'send' else 'from'} {peer}"
@@ -124,7 +126,7 @@ def doing(call: Call, group: Group | None = None) -> str:
 
 
 def headline(failure: Failure) -> str:
-    first_line = failure.message.strip().partition("\n")[0]
+    first_line = _COLOUR.sub("", failure.message).strip().partition("\n")[0]
     text = first_line if len(first_line) <= 200 else first_line[:200] + "…"
     return f"{failure.type}: {text}" if text else failure.type
 

@@ -19,6 +19,7 @@ class Carried(NamedTuple):
     states: Collection[str] = ()  # the names of its states,
     state: Any = None  # and a variable that may hold the name of the present one
     key: str = ""  # of a logged value that is being synced
+    module: str = ""  # the name, within its model, of the module whose shards are exchanged
     monitored: str = ""  # the key whose value a scheduler is given
 
 

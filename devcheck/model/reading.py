@@ -24,12 +24,14 @@ from ..protocol.processes import (
     EndedRecord,
     ExitRecord,
     FaultRecord,
+    KilledRecord,
     LauncherRecord,
     NextRecord,
     NoticeRecord,
     ProcessRecord,
     RelayedRecord,
     ResumeRecord,
+    SourceRecord,
     VersionsRecord,
 )
 from ..protocol.state import State
@@ -110,6 +112,10 @@ class Reader:
             case VersionsRecord():
                 process.role.runs_torch = True
                 job.versions.update(python=process.header.python, **record.packages)
+            case SourceRecord():
+                job.scripts.texts[record.file], job.scripts.names[record.file] = record.text, record.name
+            case KilledRecord():
+                self.ending_of(process.node, record.pid).is_killed_by_job = True
             case LauncherRecord():
                 process.role.is_launcher = True
             case ChildRecord():
@@ -144,6 +150,7 @@ class Reader:
                 process.blind |= isinstance(record, FaultRecord)
                 job.keep(process, record)
                 job.scripts.mention(getattr(record, "frames", ()) + getattr(record, "split_at", ()))
+                job.scripts.mention(getattr(record, "issued_at", ()))
 
     def _apply_in(self, world: World, rank: int, record: Record) -> bool:
         """For the records of a rank. False for any other."""
@@ -202,6 +209,7 @@ class Reader:
                 observed = len(self.job.observed(group.world, group.members))
                 group.models.setdefault(record.model, TrainedModel()).add(rank, record, observed)
                 self.job.scripts.mention(record.frames + getattr(record, "logged_at", ()))
+                self.job.scripts.mention(getattr(record, "unsynced_at", ()))
             case _:
                 return False
         return True

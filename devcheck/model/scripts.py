@@ -27,12 +27,13 @@ class Scripts:
         self.folder = folder.rstrip("/") + "/"
         self.files: set[str] = set()  # that the records name
         self.texts: dict[str, str] = {}  # a source reads these
+        self.names: dict[str, str] = {}  # of those that are a notebook's cells
 
     def mention(self, frames: Stack) -> None:
         self.files.update(frame.file for frame in frames)
 
     def short(self, file: str) -> str:
-        return file.removeprefix(self.folder) if self.folder != "/" else file
+        return self.names.get(file) or (file.removeprefix(self.folder) if self.folder != "/" else file)
 
     def where(self, frame: Frame) -> str:
         return f"{self.short(frame.file)}:{frame.line}"

@@ -117,3 +117,19 @@ class FaultRecord(Record, kind="fault", is_lasting=True):
 
     where: str
     traceback: str = ""
+
+
+@dataclass
+class KilledRecord(Record, kind="killed"):
+    """The process sends SIGKILL to another."""
+
+    pid: int
+
+
+@dataclass
+class SourceRecord(Record, kind="source", is_lasting=True):
+    """Code of the user's that is in no file, such as a notebook's cell."""
+
+    file: str
+    name: str  # to show in the file's place
+    text: str

@@ -67,6 +67,7 @@ class StepRecord(WeightsRecord, kind="step"):
     rates: Sequence[float] = ()
     wrapped: bool = True  # a forward went through DDP since the last step
     synced: bool = True  # the last one was outside `no_sync`
+    unsynced_at: Stack = ()  # or else it was here
     hooked: bool = False  # DDP has a communication hook
     forwards: int = 0  # through DDP, so far
 

@@ -74,6 +74,7 @@ class CallSite:
     in_forward: bool = False  # of a module or an autograd function
     branches: tuple[Branch, ...] = ()  # in `frames`, innermost first
     unwinding: Failure | None = None  # the error that the thread is handling
+    module: str = ""  # whose shards it exchanges
     # A metric that it syncs.
     metric: str = ""  # the class
     name: str = ""

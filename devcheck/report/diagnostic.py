@@ -7,6 +7,7 @@ from ..checks.findings import Finding
 from ..model.scripts import Site
 from .text import one_line
 
+MOST_CALLERS = 8
 COLOURS = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
 
 
@@ -19,8 +20,7 @@ def headline(finding: Finding) -> Text:
 def render(finding: Finding) -> Text:
     lines = [headline(finding)]
     width = max((len(_who(site)) for site in finding.sites), default=0)
-    # A stall is told by its whole stacks; elsewhere the line says enough.
-    lines += [render_site(site, finding.code == "stall", width) for site in finding.sites]
+    lines += [render_site(site, width) for site in finding.sites]
     lines += [Text.assemble(("  note", "bold"), f": {one_line(note)}") for note in finding.notes]
     lines.append(Text.assemble(("  help", "bold green"), f": {one_line(finding.help)}"))
     return Text("\n").join(lines)
@@ -30,11 +30,14 @@ def _who(site: Site) -> str:
     return wording.ranks(site.ranks) if site.ranks else ""
 
 
-def render_site(site: Site, with_callers: bool, width: int = 0) -> Text:
+def render_site(site: Site, width: int = 0) -> Text:
     lines = [Text.assemble("  ", (_who(site).ljust(width), "bold blue"), "   ", one_line(location(site)))]
     digits = len(str(site.line))
     lines += [Text.assemble((f"     {number:>{digits}} | ", "blue"), one_line(text)) for number, text in site.source]
-    lines += [Text(f"     called from {one_line(caller)}", "dim") for caller in site.callers[:8] * with_callers]
+    callers = [f"called from {each}" for each in site.callers]
+    if len(callers) > MOST_CALLERS:  # the outermost is the user's script
+        callers[MOST_CALLERS - 2 : -1] = [f"… {len(callers) - MOST_CALLERS + 1} more"]
+    lines += [Text(f"     {one_line(each)}", "dim") for each in callers]
     return Text("\n").join(lines)
 
 

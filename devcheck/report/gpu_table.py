@@ -11,6 +11,12 @@ def size(count: int | None) -> str:
     return "? MiB" if count is None else f"{count >> 20:,} MiB"
 
 
+def tells_anything(table: GpuTable) -> bool:
+    """More than that each rank has a GPU of its own."""
+    is_shared = len({each.gpu for each in table.holdings}) < len(table.holdings)
+    return is_shared or any(each.own is False or each.used_bytes is not None for each in table.holdings)
+
+
 def rows(table: GpuTable) -> list[list[str]]:
     """A header, then a row for each set of ranks that use their nodes' GPUs alike."""
     gpus = sorted({holding.gpu for holding in table.holdings})

@@ -119,7 +119,7 @@ def brief(outcome: Outcome | None) -> str:
 
 def texts(outcome: Outcome) -> list[tuple[str, str]]:
     """The tracebacks, the stacks at an interruption and the logs, each with a caption."""
-    stacks = [RankText(each.ranks, diagnostic.render_site(each, with_callers=True).plain) for each in outcome.stacks]
+    stacks = [RankText(each.ranks, diagnostic.render_site(each).plain) for each in outcome.stacks]
     kinds = (("Traceback", outcome.tracebacks), ("Stack", stacks), ("Output", outcome.logs))
     return [
         (f"{kind} of {wording.ranks(each.ranks) if each.ranks else 'devcheck itself'}", each.text)

@@ -48,7 +48,8 @@ class Terminal:
     def conclude(self, outcome: Outcome, saved: str, attached: bool = False) -> None:
         for notice in outcome.notices:
             self.say(notice)
-        if attached or any(finding.code in ABOUT_GPUS for finding in outcome.findings):
+        is_about_gpus = attached or any(finding.code in ABOUT_GPUS for finding in outcome.findings)
+        if is_about_gpus and gpu_table.tells_anything(outcome.gpus):
             self._grid(gpu_table.rows(outcome.gpus))
         for unknown in outcome.gpus.unknowns:
             self.say(unknown)
@@ -56,9 +57,9 @@ class Terminal:
             self.say(gap, "bold yellow")
         if outcome.stacks:
             self.say("where the ranks were, up to a second before the signal:")
-            self._print(Text("\n").join(diagnostic.render_site(each, with_callers=True) for each in outcome.stacks))
+            self._print(Text("\n").join(map(diagnostic.render_site, outcome.stacks)))
         if outcome.findings and not outcome.stopped and not attached:  # the job's own output may have buried it
-            self._print(Text.assemble(("devcheck: ", "bold"), diagnostic.headline(outcome.findings[0])))
+            self._print(Text.assemble(("devcheck: ", "bold"), diagnostic.render(outcome.findings[0])))
         self.say(f"{summary.ending(outcome)}; {summary.coverage(outcome)}" + f"; saved in {saved}" * bool(saved))
 
     def scenario(self, result: ScenarioResult) -> None:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from ..agent.devices import Devices
-from .cuda import cuda_api, data_parallel, graphs, messages, nccl, splits, storages, streams
+from .cuda import completion, cuda_api, data_parallel, graphs, messages, nccl, splits, storages, streams
 from .libraries import custom_operators, deepspeed, triton
 from .tensors import autograd, legacy_types, limits, mode, places, randomness, tensor_api
 
 _TORCH = cuda_api, streams, graphs, randomness, legacy_types, storages, autograd, data_parallel, limits
-_NCCL = nccl, messages, splits
+_NCCL = nccl, messages, splits, completion
 _LIBRARIES = custom_operators, deepspeed, triton
 
 

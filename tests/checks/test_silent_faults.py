@@ -44,6 +44,16 @@ def fit(sync, *callbacks, **options):
     trainer.callback_list = callbacks
     trainer.fit(Model(sync), *[torch.utils.data.DataLoader(torch.randn(8, 2))] * 2)  # <-
 """
+TENSOR_PARALLEL = """
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+torch.manual_seed({})
+net, own = nn.Sequential(*(nn.Linear(4, 4) for _ in range(3))).cuda(), nn.Linear(1 + rank, 1).cuda()
+parallelize_module(net, dist.init_device_mesh("cuda", (2,)), {{"0": ColwiseParallel(), "1": RowwiseParallel()}})
+optimizer = torch.optim.SGD([*net.parameters(), *own.parameters()], 0.1, foreach=False)
+for step in range(4):
+    (net(torch.full((2, 4), 1.0 + step).cuda()).sum() + own.weight.sum()).backward()
+    optimizer.step()  # <-
+"""
 DIVERGENCE, DUPLICATE, UNSYNCED = "replica-divergence", "duplicate-data", "unsynced-metric"
 
 
@@ -434,6 +444,10 @@ PROGRAMS = {
         """,
         DUPLICATE,
     ),
+    "beside-tensor-parallel-layers": Program(
+        TENSOR_PARALLEL.format("rank"), DIVERGENCE, "`net.2.weight` drift apart before", backend="nccl", gpus=True
+    ),
+    "tensor-parallel-from-one-seed": Program(TENSOR_PARALLEL.format(0), backend="nccl", gpus=True),
     "compiled": ddp("train(torch.compile(DDP(net), backend='aot_eager'), sgd())"),
     "compiled-inside": ddp("train(DDP(torch.compile(net, backend='aot_eager', fullgraph=True)), sgd())"),
 }

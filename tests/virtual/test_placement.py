@@ -63,7 +63,7 @@ PROGRAMS = {
         torch.ones(2).cuda() - mean  # <-
         """,
         MISMATCH,
-        "created on cuda:0 by `torch.load` at buggy.py:13",
+        "`torch.load` put its data there, at buggy.py:13",
     ),
     "numpy-of-an-output": alone(
         "model = nn.Linear(2, 2).cuda()\nscores = model(torch.ones(2).cuda()).detach()\nscores.numpy()  # <-",
@@ -110,7 +110,7 @@ PROGRAMS = {
     "memory-of-every-gpu-is-asked": ranks(
         "[torch.cuda.mem_get_info(gpu) for gpu in range(size)]  # <-\ndist.all_reduce(torch.ones(1).cuda())",
         "stray-context",
-        "which belong to ranks 0-2",
+        "memory on each other's GPUs",
         ranks=3,
     ),
     "large-sends-cross": ranks("dist.send(torch.ones(1 << 20).cuda(), 1 - rank)  # <-", "deadlock"),

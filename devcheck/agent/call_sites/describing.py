@@ -53,6 +53,7 @@ class Subject(NamedTuple):
     identity: metrics.Identity = metrics.Identity()
     state: str = ""
     key: str = ""
+    module: str = ""
 
 
 NOTHING = Subject()
@@ -89,7 +90,7 @@ class Path:
         key = next((each.key for each in reversed(carried) if each.key), "")
         syncing = next((each for each in reversed(carried) if each.metric is not None), None)
         if syncing is None:
-            return Subject(key=key)
+            return Subject(key=key, module=next((each.module for each in carried if each.module), ""))
         state = next((each.state for each in carried if type(each.state) is str and each.state in syncing.states), "")
         identity = metrics.Identity(key) if key else metrics.identify(syncing.metric, frames)
         return Subject(type(syncing.metric).__name__, identity, state, key)
@@ -105,6 +106,7 @@ class Path:
             labels=subject.identity.labels,
             other_labels=subject.identity.other_labels,
             key=subject.key,
+            module=subject.module,
             logged_at=logged_at,
             logged_branches=logged_branches,
         )

@@ -31,6 +31,10 @@ def mismatch_finding(
     if dimensions := _dimension_counts(by_rank, conflict):
         summary = f"the state `{call_site.state}` of {carried(call_site)} has {dimensions}"
     aspect = conflict.aspect
+    modules = wording.fold(by_rank, lambda call: call.call_site.module)
+    if len(modules) > 1 and all(call.call_site.module for _, call in modules):
+        summary = " where ".join(wording.do(ranks, wording.doing(call)) for ranks, call in modules[:3])
+        aspect = "module"
     if longer := _longer_list_state(sequence, position, conflict):
         state = by_rank[longer[0]].call_site.state
         summary = (

@@ -42,9 +42,10 @@ def _progress(group: Group | None) -> list[str]:
     ranks = {rank: group.world.ranks[rank] for rank in group.members if rank in group.world.ranks} if group else {}
     seen = {rank: process.ending.exit or process.now for rank, process in ranks.items()}
     counts = {rank: (each.forwards, each.steps) for rank, each in seen.items() if each}
-    for at, what in enumerate(("training forwards", "optimizer steps")):
-        if len({each[at] for each in counts.values()}) > 1:
-            return [f"{what} so far: {wording.by_rank({rank: f'{each[at]:,}' for rank, each in counts.items()})}"]
+    for at, verb, noun in ((1, "took", "optimizer step"), (0, "ran", "training forward")):
+        sides = wording.fold({rank: each[at] for rank, each in counts.items()}, int)[: wording.MOST_VALUES]
+        if len(sides) > 1:
+            return [", ".join(f"{wording.ranks(ranks)} {verb} {wording.count(count, noun)}" for ranks, count in sides)]
     return []
 
 

@@ -23,6 +23,7 @@ _MISMATCH = {
     "dtype": "give the tensor the same dtype on every rank, the receiving buffers too",
     "size": "give the tensor the same size on every rank: exchange the sizes first and pad to the largest",
     "shape": "give the tensor the same shape on every rank",
+    "module": "run the same sharded modules in the same order on every rank, on a dummy input if need be",
     "reduction": "pass the same `op` on every rank",
 }
 

@@ -55,6 +55,7 @@ def sides_at(sequence: OpSequence, position: int) -> list[Side]:
             call_site.frames[:3],
             call_site.route,
             call_site.key,
+            call_site.module,
             call_site.labels,
             call_site.state,
             call.signature.operation,

@@ -34,12 +34,14 @@ def stray_contexts(view: JobView) -> Iterator[Finding]:
 def _finding(strays: list[Stray], scripts: Scripts) -> Finding:
     first, ranks, names = strays[0], sorted({each.rank for each in strays}), sorted({each.gpu for each in strays})
     owners = {each.owner for each in strays if each.owner is not None}
-    summary = f"{wording.do(ranks, 'hold')} memory on {', '.join(names[:4])}{', …' * (len(names) > 4)}, "
-    summary += (
-        f"which belong{'s' * (len(names) == 1)} to {wording.ranks(owners)}"
-        if owners
-        else "which the job did not select"
-    )
+    held = ", ".join(names[:4]) + ", …" * (len(names) > 4)
+    if owners & set(ranks):
+        where = f"each other's GPUs: {held}"
+    elif owners:
+        where = f"{held}, which belong{'s' * (len(names) == 1)} to {wording.ranks(owners)}"
+    else:
+        where = f"{held}, which the job did not select"
+    summary = f"{wording.do(ranks, 'hold')} memory on {where}"
     label = f"first used it through `{first.how}`" if first.how else "was about here when it was noticed"
     site = scripts.site(ranks, first.frames, label if first.frames else "seen by NVML")
     help = _REMEDIES.get(first.how, _REMEDIES[""]) if first.frames else _WITHOUT_A_LINE

@@ -119,8 +119,7 @@ def _reason(tensor: Misplaced, scripts: Scripts) -> tuple[str, str]:
     help = "create it on the other tensor's device with `device=`, or move it with `.to(device)`"
     if tensor.origin is None:
         return "", help
-    verb = "moved to" if tensor.how.startswith(".") else "created on"
-    return f"it comes from data {verb} {tensor.device} by `{tensor.how}` at {scripts.where(tensor.origin)}", help
+    return f"`{tensor.how}` put its data there, at {scripts.where(tensor.origin)}", help
 
 
 def _origin(ranks: list[int], tensor: Misplaced | None, failure: Failure, scripts: Scripts) -> list[Site]:

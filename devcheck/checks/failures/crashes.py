@@ -90,6 +90,11 @@ def _crash(deaths: list[Death], waiters: list[int], scripts: Scripts) -> Finding
         frames, label = first.failure.frames, f"raised {first.failure.type}"
     else:
         how, help = _ending(first.status)
+        if first.process.ending.is_killed_by_job:
+            how, help = (
+                "was killed by its own job",
+                "see why its launcher or parent sent SIGKILL: it was not for memory",
+            )
         summary = f"{wording.ranks(who)} {how.replace('was ', 'were ') if len(set(who)) > 1 else how}"
         frames, exact = (
             first.frames,

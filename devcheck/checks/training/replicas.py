@@ -15,6 +15,7 @@ from .parameters import Parameters, Parting, Steps, after, before, differing, gr
 
 REPLICA_DIVERGENCE = Code("replica-divergence", "warning")
 
+_UNSYNCED = "its last backward ran under `no_sync()`, so its gradients are not averaged"
 _IN_PLACE = (
     "it is changed in place outside the optimizer, differently on each rank",
     "`all_reduce` the values that the change is made from, or broadcast the parameter after it",
@@ -77,7 +78,12 @@ def _at_onset(steps: Steps, by_rank: dict[int, StepRecord], scripts: Scripts) ->
         notes.append(f"steps are sampled: the replicas still agreed after step {steps.last_equal + 1}")
     blamed = _odd_ones(by_rank, names[0], before if already else after)
     summary = f"the replicas of `{names[0]}` drift apart {when}: {cause}"
-    return REPLICA_DIVERGENCE(summary, help, [scripts.site(list(by_rank), first.frames)], notes, blamed=blamed)
+    sites = [scripts.site(list(by_rank), first.frames)]
+    if unsynced := {
+        rank: each.unsynced_at for rank, each in by_rank.items() if each.unsynced_at and cause == _UNSYNCED
+    }:
+        sites.insert(0, scripts.site(list(unsynced), unsynced[min(unsynced)], "the last forward before the step"))
+    return REPLICA_DIVERGENCE(summary, help, sites, notes, blamed=blamed)
 
 
 def _late(steps: Steps, parting: Parting, scripts: Scripts) -> Finding:
@@ -113,7 +119,7 @@ def _cause(by_rank: dict[int, StepRecord], name: str, outside_step: bool) -> tup
             return "forward bypassed the DDP wrapper, so its gradients are not averaged", help
         if not all(sample.synced for sample in by_rank.values()):
             help = "run the last forward and backward before each optimizer step outside `no_sync()`"
-            return "its last backward ran under `no_sync()`, so its gradients are not averaged", help
+            return _UNSYNCED, help
         if is_unreduced:
             help = "wrap the model in DDP again after unfreezing or adding parameters"
             return "it was unfrozen or added after wrapping, so DDP does not average its gradient", help

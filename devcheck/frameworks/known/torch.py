@@ -3,7 +3,7 @@ from __future__ import annotations
 from typing import Any
 
 from ...protocol.values import CallSite
-from ..definition import Decision, Framework, Launching, Missing, Observer
+from ..definition import Carried, Decision, FrameReader, Framework, Launching, Missing, Observer
 
 _UNEVEN_STEPS = (
     "every rank must run the same number of steps: give each the same number of batches, decide to skip or stop with "
@@ -62,6 +62,12 @@ FRAMEWORK = Framework(
         ("_fsdp_param_group", "wait_for_unshard"): "fsdp-gather",
         ("_fsdp_collectives", "foreach_reduce"): "fsdp-reduce",
     },
+    readers=(
+        FrameReader(
+            lambda module, code: module.endswith("._fsdp_param_group") and code.co_name in ("unshard", "post_backward"),
+            lambda variables: Carried(module=variables["self"]._module_fqn or ""),
+        ),
+    ),
     plumbing=(".torch.",),
     activities={
         "ddp-backward": "DDP's gradient all-reduce in backward",

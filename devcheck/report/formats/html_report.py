@@ -26,4 +26,4 @@ def render(run: Run) -> str:
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
     environment.filters.update(prose=_prose, ranks=wording.ranks, log=log_text, location=diagnostic.location)
-    return environment.get_template("page.html").render(run=run, summary=summary, gpu_rows=gpu_table.rows)
+    return environment.get_template("page.html").render(run=run, summary=summary, gpu_table=gpu_table)

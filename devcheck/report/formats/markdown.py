@@ -53,7 +53,7 @@ def _findings(outcome: Outcome) -> list[str]:
 
 def _details(outcome: Outcome, characters: int, whose: str = "") -> list[str]:
     blocks = [f"> {_code(remark)}" for remark in summary.remarks(outcome)]
-    if outcome.gpus.holdings and (not whose or outcome.findings):
+    if gpu_table.tells_anything(outcome.gpus) and (not whose or outcome.findings):
         blocks.append(_table(gpu_table.rows(outcome.gpus)))
     for at, (caption, text) in enumerate(summary.texts(outcome) if characters else []):
         shorten = tracebacks.shortened if at < len(outcome.tracebacks) else tail

@@ -13,6 +13,7 @@ import torch
 from ...agent.patching import wrap
 from .. import machine
 from ..machine import thread
+from ..tensors import unwaited
 from ..tensors.randomness import GpuGenerator
 from . import nccl
 
@@ -94,6 +95,7 @@ def _synchronize(index: int | None = None) -> None:
     index = thread.device if index is None else index
     machine.use(index, "torch.cuda.synchronize")
     nccl.finish_on(index)
+    unwaited.pending.clear()
 
 
 def _nothing(*_: Any, **__: Any) -> int:

@@ -64,12 +64,16 @@ class Capture(dispatching.Unnoticed):
         with torch._C.DisableTorchFunction():
             tensors = list(rules.tensors_in([*args, *kwargs.values()]))
             is_traced = any(map(torch._C._get_dispatch_mode, _TRACERS))
-            if is_traced or (tensors and all(map(_is_on_host, tensors))) or (is_native and _moves_no_data(operator)):
+            if (
+                is_traced
+                or (tensors and all(map(_is_on_host, tensors)))
+                or (is_native and dispatching.moves_no_data(operator))
+            ):
                 return operator(*args, **kwargs)
             if is_native:
                 if _needs_the_host(operator, sys._getframe(1)) and any(map(_is_on_gpu, tensors)):
                     raise RuntimeError(NOT_PERMITTED)
-                self.protect(_written(operator, args, kwargs))
+                self.protect(dispatching.written_by(operator, args, kwargs))
             given, named = tree_map_only(Tensor, _as_captured, (args, kwargs))
             with _as_one_step():
                 result = _finished(operator, operator(*args, **kwargs))
@@ -92,21 +96,10 @@ class Capture(dispatching.Unnoticed):
         return steps
 
 
-def _moves_no_data(operator: Any) -> bool:
-    return operator.is_view or torch.Tag.inplace_view in operator.tags or operator.namespace in ("profiler", "prim")
-
-
 def _needs_the_host(operator: Any, caller: FrameType) -> bool:
     """Some of the CPU's kernels read a value that CUDA's do not, so only the program's own `item()` counts."""
     name = operator._schema.name.partition("::")[2]
     return caller.f_code is mode.untouched.__code__ if name == "_local_scalar_dense" else name in _SIZED_BY_VALUES
-
-
-def _written(operator: Any, args: tuple, kwargs: dict[str, Any]) -> list[Any]:
-    if operator.namespace == "c10d" or "batch_norm" in operator._schema.name:  # their schemas do not say
-        return list(args)
-    named = {**dict(zip((each.name for each in operator._schema.arguments), args)), **kwargs}
-    return [named.get(each.name) for each in operator._schema.arguments if each.alias_info and each.alias_info.is_write]
 
 
 def _is_the_hosts(step: Step) -> bool:

@@ -61,6 +61,11 @@ def flush(keep: int = 0) -> None:
         _finish(*_in_flight.popleft())
 
 
+def batch() -> object:
+    """What stands for the `batch_isend_irecv` that this thread is in, if any."""
+    return _batch.connecting
+
+
 def forget(group: Any) -> None:
     _connected.pop(id(group), None)
 

@@ -21,8 +21,8 @@ from ...agent.probes.devices import gpus
 from ...protocol.values import OpId
 from .. import machine
 from ..machine import CPU
-from ..tensors import places, rules
-from . import arguments, layouts, messages, splits
+from ..tensors import places, rules, unwaited
+from . import arguments, completion, layouts, messages, splits
 
 _CUDA = torch.device("cuda")
 _native_device_types = dist.ProcessGroup._device_types.fget
@@ -125,6 +125,8 @@ def _barrier(original: Callable[..., Any], group: Any, /, *args: Any, **kwargs: 
         used = [index for claimant, index in _claimed if claimant == id(group)]
         _connect(group, [*options.device_ids, *used, (c10d.get_rank() % len(machine.visible()))][0])
     options.device, options.device_ids = places.CPU_DEVICE, []
+    unwaited.complete(id(group))
+    unwaited.host_has_waited()
     return original(group, options)
 
 
@@ -165,6 +167,7 @@ def serve(operator: Operator, args: tuple, op_id: OpId, run: Callable[..., Any])
             return run(*args)
         reduction = operator.reduction(args)
         arguments.check(operator, args, tensors, reduction)
+        completion.issue(operator, args, group, op_id)
         if operator.name in ("send", "recv"):
             return messages.serve(operator, args, op_id, run)
         result = layouts.serve(operator, args, tensors, reduction, run)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from .. import machine
-from ..tensors import places
+from ..tensors import places, unwaited
 from . import graphs
 
 _ids = itertools.count(1)
@@ -38,9 +38,10 @@ class Event:
         pass
 
     def synchronize(self) -> None:
-        pass
+        unwaited.host_has_waited()
 
     def query(self) -> bool:
+        unwaited.host_has_waited()
         return True
 
     def elapsed_time(self, end_event: Event) -> float:
@@ -91,9 +92,10 @@ class Stream:
         pass
 
     def synchronize(self) -> None:
-        pass
+        unwaited.host_has_waited()
 
     def query(self) -> bool:
+        unwaited.host_has_waited()
         return True
 
     def is_capturing(self) -> bool:

@@ -62,6 +62,17 @@ class Unnoticed(TorchDispatchMode):
         torch._C._pop_torch_dispatch_stack(None)
 
 
+def moves_no_data(operator: Any) -> bool:
+    return operator.is_view or torch.Tag.inplace_view in operator.tags or operator.namespace in ("profiler", "prim")
+
+
+def written_by(operator: Any, args: tuple, kwargs: dict[str, Any]) -> list[Any]:
+    if operator.namespace == "c10d" or "batch_norm" in operator._schema.name:  # their schemas do not say
+        return list(args)
+    named = {**dict(zip((each.name for each in operator._schema.arguments), args)), **kwargs}
+    return [named.get(each.name) for each in operator._schema.arguments if each.alias_info and each.alias_info.is_write]
+
+
 class _Checking(Unnoticed):
     def __torch_dispatch__(self, operator: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, operator._schema.name.partition("::")[2]

@@ -14,13 +14,14 @@ from torch.overrides import TorchFunctionMode
 
 from ...agent.patching import hide_own_frames, wrap
 from ..machine import CPU, thread
-from . import places, rules
+from . import places, rules, unwaited
 
 Handler = Callable[[Any, tuple, dict], Any]
 
 MOST_HANDLERS = 20_000
 
 _handlers: dict[Any, Handler] = {}
+_pending = unwaited.pending
 _NO_KEYWORDS: dict[str, Any] = {}
 _redispatch: Any = getattr(torch.overrides, "redispatch_function", None)  # older releases of torch lack it
 
@@ -40,6 +41,8 @@ class VirtualGpus(TorchFunctionMode):
                 _handlers.clear()
             handler = _handlers[function] = self.handler_for(function)
         try:
+            if _pending:
+                return unwaited.watching(handler, function, args, kwargs or _NO_KEYWORDS)
             return handler(function, args, kwargs or _NO_KEYWORDS)
         except Exception as error:
             hide_own_frames(error)

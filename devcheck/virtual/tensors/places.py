@@ -9,7 +9,6 @@ import torch
 
 from ...agent import stacks
 from ...agent.devices import Devices
-from ...frameworks.ownership import USER
 from ...protocol.values import Frame
 from .. import machine
 from ..machine import CPU, thread
@@ -47,9 +46,7 @@ _by_line: dict[tuple, Place] = {}
 
 def here(index: int, how: str, pinned: bool = False) -> Place:
     """The place that the user's current line asks for."""
-    frame: Any = sys._getframe(1)
-    while frame.f_back and stacks.owner(frame) != USER:
-        frame = frame.f_back
+    frame = stacks.nearest_user(sys._getframe(1))
     key = (index, how, pinned, frame.f_code.co_filename, frame.f_lasti, frame.f_code.co_firstlineno)
     if index != CPU:
         machine.use(index, how)

@@ -8,7 +8,19 @@ from typing import Any
 import torch
 
 from ..machine import CPU
-from . import autograd, batch_norm, cuda_only, legacy_types, limits, mode, operations, places, rules, transfers
+from . import (
+    autograd,
+    batch_norm,
+    cuda_only,
+    legacy_types,
+    limits,
+    mode,
+    operations,
+    places,
+    rules,
+    transfers,
+    unwaited,
+)
 from .mode import Handler, untouched
 from .places import Place, Tensor
 
@@ -72,6 +84,18 @@ def _draw_own_shard(function: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         generator.set_offset(offset + end)
 
 
+_copy_plainly = operations.handler_for("copy_")
+
+
+def _copy(function: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+    non_blocking = bool(args[2] if len(args) > 2 else kwargs.get("non_blocking"))
+    if (non_blocking or unwaited.pending) and len(args) > 1 and all(type(each) in places.PLAIN for each in args[:2]):
+        target, source = map(places.index_of, args[:2])
+        if target != source and CPU in (target, source):
+            return unwaited.across(target, non_blocking, lambda: _copy_plainly(function, args, kwargs))
+    return _copy_plainly(function, args, kwargs)
+
+
 def _share_memory(function: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
     return function(*args) if places.index_of(args[0]) == CPU else args[0]
 
@@ -85,6 +109,7 @@ CALLS: dict[str, Handler] = {
     **batch_norm.HANDLERS,
     **cuda_only.HANDLERS,
     "to": transfers.to,
+    "copy_": _copy,
     "cuda": transfers.cuda,
     "cpu": transfers.cpu,
     "type": legacy_types.convert,

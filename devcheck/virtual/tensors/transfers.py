@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ..machine import CPU, thread
-from . import places, randomness, rules
+from . import places, randomness, rules, unwaited
 from .places import CPU_DEVICE, Tensor
 
 _ALIASING = ("as_tensor", "asarray", "sparse_coo_tensor", "sparse_csr_tensor", "sparse_csc_tensor")
@@ -26,6 +26,8 @@ def create(function: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         index = (places.index_of(source) if places.storages(source) else None) if follows else CPU
     if index is None:
         return function(*args, **kwargs)
+    if index != CPU and name in ("tensor", "new_tensor", *_ALIASING):
+        unwaited.host_has_waited()
     pinned = bool(kwargs.get("pin_memory"))
     if pinned and index != CPU:
         raise RuntimeError("Only dense CPU tensors can be pinned")
@@ -46,14 +48,18 @@ def name_of(function: Any) -> str:
     return getattr(function, "__name__", "").partition(".")[0]
 
 
-def move(tensor: Any, index: int, how: str, copy: bool = False, **conversions: Any) -> Any:
+def move(tensor: Any, index: int, how: str, copy: bool = False, non_blocking: bool = False, **conversions: Any) -> Any:
     if tensor.is_meta:
         raise NotImplementedError("Cannot copy out of meta tensor; no data!")
-    if places.index_of(tensor) == index:
+    if (source := places.index_of(tensor)) == index:
         moved = _convert(tensor, copy=copy, **conversions)
         return moved if moved is tensor else places.claim(moved, places.seen(tensor) or places.here(index, how))
-    place = places.here(index, how)
-    return places.put(_convert(tensor, copy=True, **conversions), place)
+    place = places.here(index, how, pinned=index == CPU and non_blocking)
+
+    def transfer() -> Any:
+        return places.put(_convert(tensor, copy=True, **conversions), place)
+
+    return unwaited.across(index, non_blocking, transfer) if CPU in (source, index) else transfer()
 
 
 def to(function: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -63,13 +69,15 @@ def to(function: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
     copy = kwargs.get("copy", flags[1] if len(flags) > 1 else False)
     named = {key: value for key, value in kwargs.items() if key not in ("copy", "other")}
     rest = rest[:-1] if len(flags) > 1 else rest
-    device, dtype, _, memory_format = parse_to(
+    device, dtype, non_blocking, memory_format = parse_to(
         torch._C._nn._parse_to, tuple(rest or [like] * ("other" in kwargs)), named
     )
     index = places.index_of(tensor) if device is None else places.parse(device)
     if index is None or (device is None and tensor.is_meta):
         return function(*args, **kwargs)
-    return move(tensor, index, ".to", copy, dtype=dtype, memory_format=memory_format or torch.preserve_format)
+    return move(
+        tensor, index, ".to", copy, non_blocking, dtype=dtype, memory_format=memory_format or torch.preserve_format
+    )
 
 
 def parse_to(function: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -95,7 +103,10 @@ def cuda(function: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
     index = thread.device if device is None else places.parse(device)
     if index is None or index == CPU:
         raise RuntimeError("Invalid device, must be cuda device")
-    return move(args[0], index, ".cuda", memory_format=kwargs.get("memory_format", torch.preserve_format))
+    non_blocking = bool(args[2] if len(args) > 2 else kwargs.get("non_blocking"))
+    return move(
+        args[0], index, ".cuda", False, non_blocking, memory_format=kwargs.get("memory_format", torch.preserve_format)
+    )
 
 
 def cpu(function: Any, args: tuple, kwargs: dict[str, Any]) -> Any:

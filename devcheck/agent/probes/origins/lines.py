@@ -6,7 +6,6 @@ import sys
 import weakref
 from typing import Any
 
-from ....frameworks.ownership import USER
 from ....protocol.values import Stack
 from ... import stacks
 from ...patching import before
@@ -33,7 +32,4 @@ def _remember(made: Any, /, *_: Any, **__: Any) -> None:
         return
     if len(_made_at) >= MOST_OBJECTS:
         _made_at.clear()
-    frame: Any = sys._getframe()
-    while frame.f_back and stacks.owner(frame) != USER:
-        frame = frame.f_back
-    _made_at[id(made)] = weakref.ref(made), (stacks.describe(frame),)
+    _made_at[id(made)] = weakref.ref(made), (stacks.describe(stacks.nearest_user(sys._getframe())),)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ....protocol.encoding import Record
-from ....protocol.processes import DeadlineRecord, EndedRecord, RelayedRecord
+from ....protocol.processes import DeadlineRecord, EndedRecord, KilledRecord, RelayedRecord
 from ... import monitor
 from ...patching import after_import, before, wrap
 from ...writing.journal import contained, journal
@@ -20,11 +20,14 @@ _RELAYING = {
     "torch.distributed.elastic.multiprocessing.errors": ["ChildFailedError"],
 }
 
+_SIGKILL = 9  # importing `signal` would slow the start of every Python
 _timeouts: dict[int, float] = {}  # the last that was recorded, by PID
 
 
 def install() -> None:
     wrap(os, "waitpid", _waitpid)
+    for name in ("kill", "killpg"):
+        before(os, name, _signalling)
     after_import("subprocess", _watch_subprocess)
     after_import("multiprocessing.process", lambda module: before(module.BaseProcess, "join", _joining))
     after_import("torch.multiprocessing.spawn", lambda module: before(module.ProcessContext, "join", _joining_all))
@@ -49,6 +52,11 @@ def _ended(pid: int, status: int) -> None:
     _timeouts.pop(pid, None)
     if os.WIFEXITED(status) or os.WIFSIGNALED(status):
         _write(EndedRecord(pid, time.monotonic(), os.waitstatus_to_exitcode(status)))
+
+
+def _signalling(pid: Any, number: Any, /) -> None:
+    if journal.is_open and type(pid) is int and pid != os.getpid() and isinstance(number, int) and number == _SIGKILL:
+        _write(KilledRecord(pid))
 
 
 def _watch_relaying(module: Any) -> None:

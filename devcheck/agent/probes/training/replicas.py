@@ -12,6 +12,7 @@ import torch
 
 from ....protocol.encoding import Record
 from ....protocol.training import ReplicaRecord, WeightsRecord
+from ....protocol.values import Stack
 from ... import groups, objects, stacks
 from ...patching import after_import, before, wrap
 from ...threads import process
@@ -42,6 +43,7 @@ class Replica:
         self.forwards = self.optimizers = 0
         self.joins = 0  # after each `Join`, the ranks have counted different numbers of steps
         self.synced = True  # its last forward was outside `no_sync`
+        self.unsynced_at: Stack = ()  # or else it was here, if the step is sampled
         known.append(self)
         journal.write(ReplicaRecord(group.id, self.number, is_sharded=type(self) is Replica))
 
@@ -86,8 +88,8 @@ class Wrapped(Replica):
         return self.forwards == forwards_before
 
 
-class AveragedByHand(Replica):
-    """The parameters of one optimizer whose gradients the program all-reduces itself."""
+class Unwrapped(Replica):
+    """Parameters of one optimizer: the program all-reduces their gradients, or tensor parallelism leaves them whole."""
 
     def __init__(self, optimizer: Any, group: groups.Group, parameters: dict[str, Any]) -> None:
         self._parameters = {name: weakref.ref(parameter) for name, parameter in parameters.items()}
@@ -174,6 +176,7 @@ def _ddp_forward(model: Any, /, *args: Any, **kwargs: Any) -> None:
     replica = None if torch.compiler.is_compiling() or not torch.is_grad_enabled() else _of(model)
     if replica:
         replica.synced = model.require_backward_grad_sync
+        replica.unsynced_at = stacks.user_stack() if not replica.synced and is_sampled(process.steps) else ()
         if replica.forwards in WEIGHED_FORWARDS and not graphs.is_capturing():
             _weigh(replica)
         _forward(replica, model.module, (args, kwargs))  # Lightning leaves the wrapper itself in eval mode

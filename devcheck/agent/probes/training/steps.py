@@ -16,14 +16,14 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from ....protocol.processes import NoticeRecord
 from ....protocol.training import EndRecord, StepRecord
 from ....protocol.values import Stack
-from ... import hooks, objects, stacks
+from ... import groups, hooks, objects, stacks
 from ...groups import Group
 from ...threads import process
 from ...writing.journal import contained, journal
 from ..collectives import graphs
 from . import digests, readback, replicas
 from .digests import is_plain
-from .replicas import AveragedByHand, Replica, Wrapped
+from .replicas import Replica, Unwrapped, Wrapped
 
 MOST_EXTRA_SAMPLES = 64
 MOST_UNENDED = 16  # a program may make a new optimizer for each batch
@@ -134,19 +134,35 @@ def _look_outside_ddp(optimizer: Any) -> None:
     inside = [each for replica in replicas.known for each in replica.parameters().values()]
     inside += [each for wrapper in wrappers for each in objects.parameters_of(wrapper).values()]
     has_inside = bool([outside.pop(id(each)) for each in inside if id(each) in outside])
-    groups = {key: _reduced_over(each.grad) for key, each in outside.items()}
-    if not has_inside and not any(groups.values()):
+    reduced_over = {key: _reduced_over(each.grad) for key, each in outside.items()}
+    if not has_inside and not any(reduced_over.values()):
         return
     by_group: dict[Group | None, dict[str, Any]] = {}
     for name, parameter in objects.parameters_in_reach(sys._getframe()) if outside else ():
         if outside.pop(id(parameter), None) is not None:
-            by_group.setdefault(groups[id(parameter)], {})[name] = parameter
+            by_group.setdefault(reduced_over[id(parameter)], {})[name] = parameter
     for group, parameters in by_group.items():
         if group is not None and len(group.members) > 1:
-            AveragedByHand(optimizer, group, parameters)
+            Unwrapped(optimizer, group, parameters)
         elif has_inside:
             text = f"`{next(iter(parameters))}` is trained outside DDP, which does not average its gradient"
             journal.write(NoticeRecord(f"{text}: devcheck takes it for each rank's own, and does not compare it"))
+
+
+def _look_beside_shards(optimizer: Any) -> None:
+    """Under tensor parallelism alone, each rank computes the rest of the model from the same inputs."""
+    module, held = sys.modules.get("torch.distributed.tensor"), _held_by(optimizer)
+    meshes = {each._spec.mesh for each in held.values() if module and objects.is_a(each, module.DTensor)}
+    if len(meshes) != 1 or (mesh := meshes.pop()).ndim != 1 or replicas.latest():
+        return
+    by_model: dict[str, dict[str, Any]] = {}
+    for name, parameter in objects.parameters_of_modules_in_reach(sys._getframe()):
+        if held.pop(id(parameter), None) is not None:
+            by_model.setdefault(name.partition(".")[0], {})[name] = parameter
+    sharded = [each for each in by_model.values() if not all(map(is_plain, each.values()))]
+    whole = {name: parameter for each in sharded for name, parameter in each.items() if is_plain(parameter)}
+    if whole and (group := groups.find(mesh.get_group())) and len(group.members) > 1:
+        Unwrapped(optimizer, group, whole)
 
 
 def _steppings_of(optimizer: Any) -> list[Stepping]:
@@ -158,6 +174,7 @@ def _steppings_of(optimizer: Any) -> list[Stepping]:
         with digests.unseen():
             if is_new:
                 _look_outside_ddp(optimizer)
+                _look_beside_shards(optimizer)
             going = {each.replica: each for each in known[2]} if known and not is_new else {}
             stepped = {replica: found for replica in replicas.known if (found := _stepped(replica, optimizer))}
             steppings = [going.get(replica) or _start(replica, found) for replica, found in stepped.items()]
@@ -223,6 +240,7 @@ def _finish_sample(stepping: Stepping, before: Callable[[], list[int]], optimize
         unreduced=[at for at, parameter in enumerate(parameters) if id(parameter) not in replica.reduced],
         wrapped=not replica.is_bypassed(stepping.forwards),
         synced=replica.synced,
+        unsynced_at=replica.unsynced_at,
         hooked=replica.is_hooked,
         forwards=replica.forwards,
     )

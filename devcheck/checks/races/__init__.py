@@ -1,0 +1,1 @@
+"""Things that are used before they are ready. A run may well survive them by luck."""
