@@ -11,7 +11,7 @@ from .agent.devices import REAL, Devices
 from .agent.patching import after_import
 from .agent.writing.journal import contained
 from .discovery import modules_in
-from .protocol.environment import VIRTUAL_GPUS
+from .protocol.environment import SIDE, VIRTUAL_GPUS
 
 # Mapped, this file shows in /proc/PID/maps, where devcheck looks for torch processes that run without the agent.
 MARKER = os.path.realpath(__file__)
@@ -59,6 +59,10 @@ def _watch_torch(torch: Any) -> None:
         from .virtual import installing
 
         devices = installing.install()
+    if os.environ.get(SIDE):
+        from .experiment import installing as experiment
+
+        experiment.install()
     enrolment.torch_imported()
     failures.install(torch)
     describing.install()

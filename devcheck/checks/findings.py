@@ -8,6 +8,7 @@ from msgspec import Struct
 from ..model.scripts import Site
 
 Severity = Literal["error", "warning", "note"]
+Quantity = Literal["gradient", "learning-rate", "update", "buffer", "metric"]
 
 
 class Finding(Struct):
@@ -19,6 +20,7 @@ class Finding(Struct):
     notes: list[str] = []
     blamed: list[int] = []  # the ranks at fault; none where the evidence singles out none
     way_out: str = ""  # what keeps devcheck from stopping a job that stands still
+    quantity: Quantity | None = None  # that a comparison found to differ first
 
 
 class Code(NamedTuple):

@@ -16,7 +16,7 @@ from .timeline import Timeline, Waiting
 
 MOST_SURVIVED = 5
 
-Stopped = Literal["", "proof", "stop-after", "timeout", "SIGINT", "SIGTERM"]
+Stopped = Literal["", "proof", "stop-after", "timeout", "steps", "SIGINT", "SIGTERM"]
 
 
 class RankText(Struct):

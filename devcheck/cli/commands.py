@@ -73,6 +73,9 @@ def run(
 def watch(
     command: options.Command = None,
     virtual_gpus: options.VirtualGpus = None,
+    steps: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="End the job once every rank has taken N optimizer steps.")
+    ] = None,
     timeout: options.Timeout = None,
     grace: options.Grace = 30,
     stall_after: options.StallAfter = 60,
@@ -86,8 +89,32 @@ def watch(
     options.require_linux()
     from ..workflows.watch import watch
 
-    limits = options.limits(timeout, grace, stall_after, ignore, virtual_gpus, stop_after)
+    limits = options.limits(timeout, grace, stall_after, ignore, virtual_gpus, stop_after, steps)
     raise typer.Exit(watch(command or [], limits, strict, out, json_file))
+
+
+def compare(
+    command: options.Command = None,
+    virtual_gpus: options.VirtualGpus = None,
+    steps: Annotated[int, typer.Option(metavar="N", min=1, max=1000, help="Compare so many optimizer steps.")] = 30,
+    baseline: Annotated[
+        str | None, typer.Option(metavar="COMMAND", help="One process to compare with.  [default: the job's command]")
+    ] = None,
+    json_file: options.JsonFile = None,
+    out: options.OutFolder = None,
+) -> None:
+    """Find whether a job computes what one process would."""
+    options.require_linux()
+    import shlex
+
+    from ..supervisor.policy import Limits
+    from ..workflows.comparing.command import compare
+
+    try:
+        words = None if baseline is None else shlex.split(baseline)
+    except ValueError as error:
+        raise DevcheckError(f"cannot read the command of --baseline: {error}") from None
+    raise typer.Exit(compare(command or [], words, Limits(virtual_gpus=virtual_gpus, steps=steps), out, json_file))
 
 
 def attach(

@@ -53,12 +53,13 @@ def limits(
     ignore: list[str] | None,
     virtual_gpus: int | None,
     stop_after: float | None,
+    steps: int | None = None,
 ) -> "Limits":
     from ..checks import explanations
     from ..supervisor.policy import Limits
 
     ignored = frozenset(map(explanations.require_known, ignore or []))
-    return Limits(timeout, grace, stall_after, ignored, virtual_gpus, stop_after)
+    return Limits(timeout, grace, stall_after, ignored, virtual_gpus, stop_after, steps)
 
 
 def require_linux() -> None:

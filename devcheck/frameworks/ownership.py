@@ -12,7 +12,7 @@ USER, PACKAGE, LIBRARY, OWN = range(4)  # the user's; any installed package's; P
 _INSTALLED = re.compile(r"/(?:site|dist)-packages/(\w+)")
 _ANY_STANDARD_LIBRARY = re.compile(r"/lib(?:64)?/python3\.\d+t?/")
 _THIS_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
-_OWN = re.compile(r"/devcheck/(?:agent|virtual|boot|frameworks|protocol)/")
+_OWN = re.compile(r"/devcheck/(?:agent|virtual|experiment|boot|frameworks|protocol)/")
 _FORK_SERVER = os.path.join("devcheck", "workflows", "scenarios", "fork_server.py")
 
 

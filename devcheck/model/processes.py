@@ -23,6 +23,7 @@ class Ending:
     fault_text: str = ""  # what `faulthandler` wrote
     deadline_s: float | None = None  # for which its parent waits for it
     relayed_at: float | None = None  # when a child's failure was last raised in it
+    has_last_step: bool = False  # it has taken as many as `--steps` asks for
     is_killed_by_job: bool = False  # another of the job's processes has sent it SIGKILL
 
     @property

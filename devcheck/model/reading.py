@@ -25,6 +25,7 @@ from ..protocol.processes import (
     ExitRecord,
     FaultRecord,
     KilledRecord,
+    LastStepRecord,
     LauncherRecord,
     NextRecord,
     NoticeRecord,
@@ -114,6 +115,8 @@ class Reader:
                 job.versions.update(python=process.header.python, **record.packages)
             case SourceRecord():
                 job.scripts.texts[record.file], job.scripts.names[record.file] = record.text, record.name
+            case LastStepRecord():
+                process.ending.has_last_step = True
             case KilledRecord():
                 self.ending_of(process.node, record.pid).is_killed_by_job = True
             case LauncherRecord():
@@ -150,7 +153,7 @@ class Reader:
                 process.blind |= isinstance(record, FaultRecord)
                 job.keep(process, record)
                 job.scripts.mention(getattr(record, "frames", ()) + getattr(record, "split_at", ()))
-                job.scripts.mention(getattr(record, "issued_at", ()))
+                job.scripts.mention(getattr(record, "issued_at", ()) + getattr(record, "backward_at", ()))
 
     def _apply_in(self, world: World, rank: int, record: Record) -> bool:
         """For the records of a rank. False for any other."""

@@ -133,3 +133,8 @@ class SourceRecord(Record, kind="source", is_lasting=True):
     file: str
     name: str  # to show in the file's place
     text: str
+
+
+@dataclass
+class LastStepRecord(Record, kind="last-step", is_lasting=True):
+    """The process has taken the optimizer steps that `--steps` asks for."""

@@ -5,6 +5,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from ..checks.outcome import Outcome
+from ..checks.results.verdict import Comparison
 from ..model.gpus import Survey
 
 FORMAT = 1
@@ -27,7 +28,7 @@ class ScenarioResult(Struct, kw_only=True):
 
 class Run(Struct, kw_only=True):
     format: int = FORMAT
-    kind: Literal["watch", "run", "attach", "probe"]
+    kind: Literal["watch", "run", "attach", "probe", "compare"]
     command: list[str]
     started: str
     finished: bool = False
@@ -35,5 +36,6 @@ class Run(Struct, kw_only=True):
     environment: dict[str, str] = {}
     outcome: Outcome | None = None
     change: str = ""  # what a bisection found
+    comparison: Comparison | None = None
     survey: Survey | None = None
     scenarios: list[ScenarioResult] = []

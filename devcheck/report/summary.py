@@ -6,6 +6,7 @@ from typing import Any
 
 from ..checks import wording
 from ..checks.outcome import Outcome, RankText
+from ..checks.results.verdict import Comparison
 from . import diagnostic, gpu_table
 from .run import Run, ScenarioResult
 from .text import head
@@ -15,6 +16,7 @@ ENDINGS = {
     "proof": "stopped the job, which could not go on",
     "stop-after": "stopped the job, which had stood still for as long as `--stop-after` allows",
     "timeout": "stopped the job at its timeout",
+    "steps": "ended the job after the steps that were asked for",
     "SIGINT": "interrupted",
     "SIGTERM": "terminated",
 }
@@ -27,6 +29,8 @@ def title(run: Run) -> str:
         return f"{first.severity}[{first.code}]: {first.summary}"
     if not run.finished:
         return "an unfinished run"
+    if run.comparison and run.comparison.result == "equal":
+        return compared(run.comparison)
     if run.outcome:
         return run.outcome.gaps[0] if run.outcome.gaps else ending(run.outcome)
     statuses = [result.status for result in run.scenarios]
@@ -44,6 +48,8 @@ def facts(run: Run) -> list[tuple[str, str]]:
         ("outcome", ending(run.outcome) if run.outcome and run.finished else ""),
         ("coverage", coverage(run.outcome) if run.outcome and run.finished else ""),
         ("bisection", run.change),
+        ("baseline", shlex.join(run.comparison.baseline) if run.comparison else ""),
+        ("comparison", compared(run.comparison) if run.comparison else ""),
         ("GPUs", " and ".join(kinds) or "none used"),
         ("versions", ", ".join(f"{name} {version}" for name, version in versions.items())),
         ("environment", " ".join(f"{name}={value}" for name, value in run.environment.items())),
@@ -82,6 +88,18 @@ def coverage(outcome: Outcome) -> str:
     omitted = [*["what is named above"] * bool(outcome.gaps), *(checked.omitted if checked else ())]
     done = ", ".join(wording.count(number, noun) for noun, number in counts.items() if number or noun == "collective")
     return f"checked {done or 'nothing'}" + f"; not checked: {'; '.join(omitted)}" * bool(omitted)
+
+
+def compared(comparison: Comparison) -> str:
+    if comparison.result == "not compared":
+        return "not compared"
+    said = (
+        "the job computes what its baseline does"
+        if comparison.result == "equal"
+        else "the job differs from its baseline"
+    )
+    values = wording.count(comparison.values, "evaluation value") if comparison.values else "no evaluation was reached"
+    return f"{said}; compared {wording.count(len(comparison.steps), 'step')}, and {values}"
 
 
 def scenario_rows(results: list[ScenarioResult]) -> list[list[str]]:

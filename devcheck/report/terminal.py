@@ -10,6 +10,7 @@ from rich.text import Text
 from ..checks import wording
 from ..checks.findings import Finding
 from ..checks.outcome import Outcome
+from ..checks.results.verdict import Comparison
 from ..model.gpus import Survey
 from . import diagnostic, gpu_table, summary
 from .run import ScenarioResult
@@ -61,6 +62,15 @@ class Terminal:
         if outcome.findings and not outcome.stopped and not attached:  # the job's own output may have buried it
             self._print(Text.assemble(("devcheck: ", "bold"), diagnostic.render(outcome.findings[0])))
         self.say(f"{summary.ending(outcome)}; {summary.coverage(outcome)}" + f"; saved in {saved}" * bool(saved))
+
+    def conclude_comparison(self, outcome: Outcome, comparison: Comparison, saved: str) -> None:
+        for notice in outcome.notices:
+            self.say(notice)
+        for finding in outcome.findings[:1]:
+            self.found(finding)
+        for gap in outcome.gaps:
+            self.say(gap, "bold yellow")
+        self.say(f"{summary.compared(comparison)}; saved in {saved}")
 
     def scenario(self, result: ScenarioResult) -> None:
         self._print(Text.assemble((one_line(result.name), "bold"), f": {one_line(result.summary)}"))

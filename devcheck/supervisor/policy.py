@@ -12,9 +12,9 @@ from ..model.waits.standstills import Standstill
 from ..model.world import Process, World
 from ..sources.journals import Journals
 from .stopping import Stopper
-from .tree import Tree
+from .tree import Tree, send
 from .unfinished import UnfinishedWork
-from .watchdog import Watchdog
+from .watchdog import SETTLE_S, Watchdog
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class Limits:
     ignored: frozenset[str] = frozenset()
     virtual_gpus: int | None = None
     stop_after_s: float | None = None
+    steps: int | None = None  # of an optimizer, after which the job is ended
 
 
 @dataclass
@@ -44,6 +45,7 @@ class StopPolicy:
     ) -> None:
         self._limits, self._tree, self._journals, self._watchdog = limits, tree, journals, watchdog
         self._before_kill, self._stopper = before_kill, Stopper(tree, journals, limits.grace_s)
+        self._stepped_at = 0.0
         self._plans: dict[World | None, _Plan] = {}  # None: proved on another node
         self.stopped: Stopped = ""
         self.proved_at: float | None = None  # when the latest stop for a proof was decided
@@ -99,6 +101,21 @@ class StopPolicy:
 
     def time_out(self) -> None:
         self._stop("timeout", signal.SIGTERM)
+
+    def end_after_steps(self) -> None:
+        """Once every rank has taken them. Without any grace all go at once, so that none prints the others' deaths."""
+        job = self._journals.job
+        done = [each for each in job.processes if each.ending.has_last_step]
+        ranks = {each for process in done if process.world for each in process.world.ranks.values()}
+        if not done or self.stopped or not all(each.ending.has_last_step or each.status == 0 for each in ranks):
+            return
+        self._stepped_at = self._stepped_at or time.monotonic()
+        if self._watchdog.is_pending and time.monotonic() - self._stepped_at < 2 * SETTLE_S:  # on the last step
+            return
+        if not self._limits.grace_s:
+            send(self._tree.processes(), signal.SIGSTOP)
+            send(self._tree.processes(), signal.SIGKILL)
+        self._stop("steps", signal.SIGTERM)
 
     def interrupt(self, number: signal.Signals, by_group: bool) -> None:
         """`by_group`: every process in devcheck's group has had the signal already."""

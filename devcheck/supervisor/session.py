@@ -68,7 +68,8 @@ class Session:
 
     def environment(self, variables: Mapping[str, str] = os.environ) -> dict[str, str]:
         """What a process needs to be watched."""
-        return agent_environment(self.records, self.limits.virtual_gpus, variables)
+        steps = {environment.STEPS: str(self.limits.steps or "")}
+        return agent_environment(self.records, self.limits.virtual_gpus, {**variables, **steps})
 
     def start(self, command: list[str], variables: Mapping[str, str] = os.environ) -> None:
         self.adopt(spawn(command, self.environment(variables)))
@@ -95,6 +96,8 @@ class Session:
             self._guarded(self._hear_other_nodes)
         self._guarded(self._review, self.tree.status if is_over else None)
         self._enforce_timeout()
+        if self.limits.steps and not is_over:
+            self._guarded(self._policy.end_after_steps)
         self._policy.poll()
         self._guarded(self._policy.carry_out)
         # A stopped job is reported once it is gone, so that its last words do not bury the finding.

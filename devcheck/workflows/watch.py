@@ -77,4 +77,6 @@ def _exit_status(outcome: Outcome, strict: bool) -> int:
         return 1
     if outcome.beyond_emulation:
         return 2
+    if outcome.stopped == "steps":
+        return 2 if outcome.gaps else 0
     return 1 if outcome.stopped else outcome.status or (2 if outcome.gaps else 0)

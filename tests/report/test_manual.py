@@ -40,7 +40,7 @@ def test_every_code_is_explained_by_the_manuals_own_text():
 def test_each_failing_example_gets_its_code_and_each_fix_gets_none(tmp_path):
     table = {
         f"{code}.{kind}": Program(MODEL + example, backend="nccl", gpus=True, deadline=5 if code == "stall" else 60)
-        for code in explanations.files()
+        for code in explanations.files().keys() - {"result-differs"}  # which takes `compare`
         for kind, example in zip(("failing", "fixed"), blocks(explanations.explanation(code), "python"), strict=True)
     }
     found = {

@@ -28,7 +28,7 @@ def copy_of(name, file="", old="", new=""):
 def test_all_are_reproduced(ranks):
     done, results = run("--all", "--virtual", "--ranks", ranks)
     assert {name: each["status"] for name, each in results.items()} == dict.fromkeys(NAMES, "reproduced"), done.stderr
-    assert (done.status, len(NAMES)) == (0, 12)
+    assert (done.status, len(NAMES)) == (0, 16)
     assert "+        value = compute(self.auroc)" in done.stderr
 
 

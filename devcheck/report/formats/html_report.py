@@ -9,6 +9,7 @@ from ...checks import wording
 from .. import diagnostic, gpu_table, summary
 from ..run import Run
 from ..text import log_text, printable
+from . import plots
 
 
 def _prose(text: str) -> Markup:
@@ -26,4 +27,4 @@ def render(run: Run) -> str:
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
     environment.filters.update(prose=_prose, ranks=wording.ranks, log=log_text, location=diagnostic.location)
-    return environment.get_template("page.html").render(run=run, summary=summary, gpu_table=gpu_table)
+    return environment.get_template("page.html").render(run=run, summary=summary, gpu_table=gpu_table, plots=plots)

@@ -45,6 +45,6 @@ def _of_job(outcome: Outcome, finished: bool) -> list[Case]:
         cases.append((finding.code + place, verdict, finding.summary, diagnostic.render(finding).plain))
     cases += [("the job is fully checked", "error", gap, "") for gap in outcome.gaps]
     if finished and not any(verdict for _, verdict, _, _ in cases):
-        verdict = "failure" if outcome.status or outcome.stopped else ""
+        verdict = "failure" if outcome.stopped != "steps" and (outcome.status or outcome.stopped) else ""
         cases.append(("the job succeeds", verdict, summary.ending(outcome), summary.ending(outcome)))
     return cases

@@ -23,7 +23,7 @@ _ALLOWED_VARIABLES = re.compile(
 _ANY_HOME = r"(?<![\w.~])/(?:home|Users)/[^/\s\"':]+"
 # These say nothing about anyone, and are ordinary words in a finding.
 _COMMON_NAMES = {"", "root", "user", "admin", "runner", "ubuntu", "localhost", "127.0.0.1"}
-_FIXED_VOCABULARY = {"code", "severity", "status", "kind", "stopped", "started", "operation", "versions", "driver"}
+_FIXED_VOCABULARY = set("code severity quantity status kind stopped started operation versions driver".split())
 
 
 def allowed(environment: Mapping[str, str]) -> dict[str, str]:
@@ -73,7 +73,10 @@ class Redactor:
         return text
 
     def run(self, run: Run) -> Run:
-        return msgspec.convert(self._walk({**msgspec.to_builtins(run), "command": self._command(run.command)}), Run)
+        fields = {**msgspec.to_builtins(run), "command": self._command(run.command)}
+        if run.comparison:
+            fields["comparison"]["baseline"] = self._command(run.comparison.baseline)
+        return msgspec.convert(self._walk(fields), Run)
 
     def _command(self, command: list[str]) -> list[str]:
         """Takes out what only the word before it gives away."""
