@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ..errors import DevcheckError
+from ..protocol.environment import MOST_VIRTUAL_GPUS
 
 if TYPE_CHECKING:
     from ..supervisor.policy import Limits
@@ -34,7 +35,9 @@ OutFolder = Annotated[
     Path | None, typer.Option("--out", metavar="DIR", help="Save the run in a new folder here.  [default: .devcheck]")
 ]
 Command = Annotated[list[str] | None, typer.Argument(metavar="-- COMMAND...", help="What to run, unmodified.")]
-VirtualGpus = Annotated[int | None, typer.Option(metavar="N", min=1, max=64, help="Run CUDA code on N virtual GPUs.")]
+VirtualGpus = Annotated[
+    int | None, typer.Option(metavar="N", min=1, max=MOST_VIRTUAL_GPUS, help="Run CUDA code on N virtual GPUs.")
+]
 Timeout = Annotated[float | None, _seconds("End the job after this long.")]
 Grace = Annotated[float, _seconds("How long a job that is told to end may take to save.")]
 StallAfter = Annotated[float, _seconds("Note a wait that lasts this long.")]

@@ -73,6 +73,7 @@ class Framework(NamedTuple):
     packages: tuple[str, ...] = ()
     oldest: Mapping[str, str] = MappingProxyType({})  # for each package, the oldest release that scenarios run on
     harmless_threads: tuple[str, ...] = ()  # modules whose threads never issue a collective, or give one to another
+    runners: tuple[Function, ...] = ()  # a process that calls one of these methods outlives the jobs that it starts
     observers: tuple[Observer, ...] = ()
     readers: tuple[FrameReader, ...] = ()
 

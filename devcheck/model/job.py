@@ -7,11 +7,12 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from ..protocol.encoding import Record
 from .gpus import Survey
+from .processes import Ending, GpuUse
 from .samples import TrainedModel
 from .scripts import Scripts
 from .sequences import Memo
 from .stack_samples import StackSample
-from .world import Process, World
+from .world import Process, Trouble, World
 
 R = TypeVar("R", bound=Record)
 
@@ -77,6 +78,26 @@ class Job:
         self.memo.clear()
         if process.pid is not None:
             self._by_pid[process.node, process.pid] = process
+
+    def forget_finished(self, runner: Process | None) -> None:
+        """Between two tests. Their runner begins anew, unless it is in a world that goes on."""
+
+        def goes_on(world: World) -> bool:
+            others = [each for each in world.ranks.values() if each is not runner] or list(world.ranks.values())
+            return any(each.world is world and not each.is_over and not each.has_left for each in others)
+
+        self.worlds = list(filter(goes_on, self.worlds))
+        ranks = {each for world in self.worlds for each in world.ranks.values()}
+        self.processes = [each for each in self.processes if each in ranks or not each.is_over]
+        self._by_pid = {(each.node, each.pid): each for each in self.processes}
+        for process in set(self.processes) - ranks:
+            process.world, process.rank, process.trouble, process.gpus = None, None, Trouble(), GpuUse()
+        if runner:
+            runner.ending, runner.role.is_launcher = Ending(), False
+        for kind, events in self._events.items():
+            self._events[kind] = deque((each for each in events if each.moment.process in ranks), MOST_EVENTS)
+        self.outside.unobserved.clear()
+        self.memo.clear()
 
     def find(self, node: str, pid: int | None) -> Process | None:
         return self._by_pid.get((node, pid))

@@ -11,6 +11,7 @@ from ..protocol.values import Failure
 class Role:
     runs_torch: bool = False
     is_launcher: bool = False
+    is_runner: bool = False  # of tests or of a notebook
     is_child: bool = False  # of `multiprocessing`
     spawn_index: int | None = None
 

@@ -32,6 +32,7 @@ from ..protocol.processes import (
     ProcessRecord,
     RelayedRecord,
     ResumeRecord,
+    RunnerRecord,
     SourceRecord,
     VersionsRecord,
 )
@@ -121,6 +122,8 @@ class Reader:
                 self.ending_of(process.node, record.pid).is_killed_by_job = True
             case LauncherRecord():
                 process.role.is_launcher = True
+            case RunnerRecord():
+                process.role.is_runner = True
             case ChildRecord():
                 process.role.is_child, process.role.spawn_index = True, record.index
                 process.header.parent = record.parent or process.header.parent

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 
 RECORDS, SYSTEM, VIRTUAL_GPUS, ROUND = "DEVCHECK_RECORDS", "DEVCHECK_SYSTEM", "DEVCHECK_VIRTUAL_GPUS", "DEVCHECK_ROUND"
 STEPS = "DEVCHECK_STEPS"
+RUNNER = "DEVCHECK_RUNNER"  # the pytest plugin has set this
+MOST_VIRTUAL_GPUS = 64
 # Of `compare`: which of its runs this is, where they leave values for each other and how many, and whether the baseline
 # is the job's own command.
 SIDE, EXCHANGE, MOST_BYTES, IS_DERIVED = (f"DEVCHECK_{each}" for each in ("SIDE", "EXCHANGE", "MOST_BYTES", "DERIVED"))

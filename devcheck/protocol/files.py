@@ -7,6 +7,7 @@ import zlib
 STATE, FAULT, LOST = ".now", ".fault", ".lost"  # faulthandler writes the second; the third says that records were lost
 # devcheck asks a rank to flush its files by writing a byte here in the state's file. A state is never that long.
 REQUEST_AT = 1 << 20
+RELEASE_AT = REQUEST_AT - 1  # this byte counts how often it has ended the ranks that a runner waits for
 
 
 def segment_path(stem: str, number: int) -> str:

@@ -50,6 +50,11 @@ class LauncherRecord(Record, kind="launcher", is_lasting=True):
 
 
 @dataclass
+class RunnerRecord(Record, kind="runner", is_lasting=True):
+    """The process runs tests or a notebook's cells, and must outlive a stuck job of theirs."""
+
+
+@dataclass
 class ChildRecord(Record, kind="child", is_lasting=True):
     """`multiprocessing` has started the process."""
 

@@ -78,6 +78,20 @@ class Journals:
             with contextlib.suppress(OSError):
                 os.unlink(path)
 
+    def forget_finished(self) -> None:
+        """With their files, so that a long suite's tests all cost the same."""
+        for name in [name for name, journal in self._journals.items() if journal.finished]:
+            del self._journals[name]
+            for path in self.folder.glob(f"{name}.*"):
+                path.unlink(missing_ok=True)
+
+    def release(self, runner: Process) -> None:
+        """Tells its agent that the ranks which it waits for are being ended."""
+        for journal in (each for each in self._journals.values() if each.process is runner):
+            with contextlib.suppress(OSError), open(journal.stem + files.STATE, "r+b") as file:
+                count = sum(os.pread(file.fileno(), 1, files.RELEASE_AT))
+                os.pwrite(file.fileno(), bytes([count % 255 + 1]), files.RELEASE_AT)
+
     def _advance(self, journal: Journal) -> None:
         if journal.process is None:
             self._read(journal)

@@ -2,19 +2,24 @@
 
 import signal
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import cast
+
+import psutil
 
 from ..checks.outcome import Stopped
 from ..model.waits.delays import awaited
 from ..model.waits.standstills import Standstill
 from ..model.world import Process, World
 from ..sources.journals import Journals
+from ..sources.processes import ancestors
 from .stopping import Stopper
 from .tree import Tree, send
 from .unfinished import UnfinishedWork
 from .watchdog import SETTLE_S, Watchdog
+
+RELEASE_S = 5  # a runner that is a rank itself, and is still stuck this long after its peers were ended, is ended too
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,7 @@ class StopPolicy:
         self._limits, self._tree, self._journals, self._watchdog = limits, tree, journals, watchdog
         self._before_kill, self._stopper = before_kill, Stopper(tree, journals, limits.grace_s)
         self._stepped_at = 0.0
+        self.ended: dict[World | None, float] = {}  # worlds whose ranks were killed while the command went on, and when
         self._plans: dict[World | None, _Plan] = {}  # None: proved on another node
         self.stopped: Stopped = ""
         self.proved_at: float | None = None  # when the latest stop for a proof was decided
@@ -91,13 +97,34 @@ class StopPolicy:
         others = {
             each for each in started_here if each.world not in (None, world) and not (each.is_over or each.has_left)
         }
-        if self.stopped or (world and others - plan.stuck):  # another job of the command runs on
+        may_go_on = world and (others - plan.stuck or self._has_owner(world, stuck))
+        is_new, now = world not in self.ended, time.monotonic()
+        if self.stopped or (may_go_on and now < self.ended.setdefault(world, now) + RELEASE_S):
             self._watchdog.freeze(world)
-            self._stopper.kill_stuck(stuck, with_launchers=False)
+            runners = self._runners(world.ranks.values() if world else ())
+            for runner in runners if is_new else ():
+                self._journals.release(runner)
+            self._stopper.kill_stuck(stuck - self._journals.living(runners.__contains__), with_launchers=False)
             return
         self._before_kill()
         self._stopper.kill_stuck(stuck, with_launchers=True)
         self._stop(plan.reason, signal.SIGTERM)
+
+    def _runners(self, ranks: Iterable[Process]) -> set[Process]:
+        """Among these and their ancestors."""
+        handles = self._journals.living(set(ranks).__contains__)
+        above = handles.union(*map(ancestors, handles))
+        return {each for each, handle in self._journals.handles.items() if each.role.is_runner and handle in above}
+
+    def _has_owner(self, world: World, stuck: set[psutil.Process]) -> bool:
+        """A test runner, a kernel or a sweep, which learns that the ranks have died and may have more to do."""
+        ranks = set(world.ranks.values())
+        if self._runners(ranks) or any(each.role.spawn_index is not None for each in ranks):
+            return True
+        parents = {each.header.parent for each in ranks if each.role.is_child}
+        of_the_job = self._journals.living(lambda each: each.role.is_launcher or each in ranks or each.pid in parents)
+        above = {ancestor for each in stuck for ancestor in ancestors(each)} & set(self._tree.processes())
+        return world.is_whole and any(each.pid in self._tree.roots for each in above - of_the_job)
 
     def time_out(self) -> None:
         self._stop("timeout", signal.SIGTERM)

@@ -15,7 +15,9 @@ from typing import Any
 
 import psutil
 
+from ..checks import gaps
 from ..checks.outcome import Outcome, RankText, brief_outcome, outcome_of
+from ..checks.registry import Conclusion
 from ..checks.stalls import stalls
 from ..checks.stalls.stalls import STALL
 from ..errors import DevcheckError
@@ -115,6 +117,33 @@ class Session:
         is_alert = self._watchdog.is_pending or self._policy.is_stopping or (self._nodes.led and self._nodes.led.urgent)
         return ALERT_POLL_S if is_alert else CALM_POLL_S
 
+    @property
+    def is_pending(self) -> bool:
+        """A finding has yet to be confirmed."""
+        return self._watchdog.is_pending
+
+    @property
+    def has_stopped_ranks(self) -> bool:
+        """While the command went on."""
+        return bool(self._policy.ended)
+
+    def review(self, status: int | None = None) -> list[Conclusion]:
+        """For a runner that waits for the verdict on a test. With a status, it is as if the command had ended so."""
+        self._guarded(self._journals.poll)
+        self._guarded(self._watchdog.review, status)
+        return self._watchdog.conclusions
+
+    def gaps(self) -> list[str]:
+        if error := self._own_error:
+            return [f"devcheck's analysis failed, so this job was not fully checked: {error.splitlines()[-1]}"]
+        return gaps.gaps(self.job, has_succeeded=False)
+
+    def forget_finished(self, runner: int) -> None:
+        self._journals.forget_finished()
+        self.job.forget_finished(self.job.find("", runner))
+        self._watchdog.forget()
+        self._policy.ended.clear()
+
     def interrupt(self, number: signal.Signals = signal.SIGTERM, by_group: bool = False) -> None:
         """Ends the job as Ctrl-C or a scheduler would. It may take the grace, so go on polling."""
         is_shown = any(each.code == STALL.name or each.severity == "error" for each in self._watchdog.findings)
@@ -123,7 +152,7 @@ class Session:
         self._guarded(self._journals.poll)  # a rank that has only just started must be known as one
         self._policy.interrupt(number, by_group)
 
-    def _guarded(self, step: Callable[..., None], *args: Any) -> None:
+    def _guarded(self, step: Callable[..., object], *args: Any) -> None:
         """After an error of its own devcheck only waits for the job, which must not suffer from it."""
         if not self._own_error:
             try:
@@ -234,8 +263,9 @@ class Session:
     def outcome(self) -> Outcome:
         """So far, if the job is not over."""
         if self._own_error:
-            gap = f"devcheck's analysis failed, so this job was not fully checked: {self._own_error.splitlines()[-1]}"
-            outcome = Outcome(findings=self._watchdog.findings, gaps=[gap], tracebacks=[RankText([], self._own_error)])
+            outcome = Outcome(
+                findings=self._watchdog.findings, gaps=self.gaps(), tracebacks=[RankText([], self._own_error)]
+            )
             outcome.status, outcome.stopped = self.tree.status, self._policy.stopped
         else:
             outcome = self._nodes.with_leaders_view(self._seen_here())

@@ -94,6 +94,21 @@ class Tree:
         self.reap()
 
 
+class RunnersTree(Tree):
+    """A test runner that has started this process to watch it."""
+
+    def __init__(self, runner: psutil.Process) -> None:
+        super().__init__()
+        self.roots.append(runner.pid)
+        self.include([runner])
+
+    def _wait(self) -> list[tuple[int, int]]:
+        return []
+
+    def processes(self) -> list[psutil.Process]:
+        return [each for each in super().processes() if each.pid != os.getpid()]
+
+
 class WholeTree(Tree):
     """For a process that is devcheck's own: all that it starts from now on, however that tries to slip away."""
 

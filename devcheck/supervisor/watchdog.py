@@ -46,7 +46,7 @@ class _Confirmation:
         return beat >= seen[0] + CONFIRMING_BEATS and (len(seen) == 3 or not process.node)
 
 
-def _identity(finding: Finding) -> Hashable:
+def identity(finding: Finding) -> Hashable:
     """The same while more ranks join a finding, or a stalled rank moves."""
     return finding.code, *((site.file, site.line) for site in finding.sites[:1] if finding.code != STALL.name)
 
@@ -91,7 +91,7 @@ class Watchdog:
         self.survived = verdict.survived
         fresh = [each for each in verdict.conclusions if each.world not in self._frozen_worlds]
         fresh = [each for each in fresh if each.finding.code not in self.ignored]
-        self._first_seen = {key: self._first_seen.get(key, now) for key in (_identity(each.finding) for each in fresh)}
+        self._first_seen = {key: self._first_seen.get(key, now) for key in (identity(each.finding) for each in fresh)}
         holding = [each for each in fresh if status is not None or each.world in proved or self._holds(each, now)]
         self.is_pending = len(holding) < len(fresh) or len(self.standstills) < len(verdict.standstills)
         self.is_pending |= bool(self.suspects) and now - self._suspected_at < SUSPECT_S
@@ -122,7 +122,7 @@ class Watchdog:
         return now - self._confirmations[world].since >= min(patience_s, self._stop_after_s)
 
     def _holds(self, conclusion: Conclusion, now: float) -> bool:
-        key = _identity(conclusion.finding)
+        key = identity(conclusion.finding)
         if key in self._announced or conclusion.finding.severity == "note":
             return True
         if conclusion.rests_on_waits and conclusion.world in self.standstills:
@@ -158,21 +158,25 @@ class Watchdog:
             self._frozen_worlds.add(world)
             self._frozen = [each for each in self.conclusions if each.world in self._frozen_worlds]
 
+    def forget(self) -> None:
+        """The worlds that were frozen have been reported, and taken out of the job."""
+        self._frozen, self._frozen_worlds, self._beats = [], self._frozen_worlds & set(self.job.worlds), {}
+
     def adopt(self, findings: list[Finding], is_over: bool) -> None:
         """Report what a node that sees the whole job has found. Of its own this one keeps what that cannot know."""
         if self._all_frozen:
             return
-        theirs = {_identity(each) for each in findings}
+        theirs = {identity(each) for each in findings}
         may_be_unheard = is_over and not any(each.severity == "error" for each in findings)
         kept = [
             each
             for each in self.conclusions
-            if _identity(each.finding) not in theirs
+            if identity(each.finding) not in theirs
             if (each.world and each.world.is_whole) or (may_be_unheard and each.finding.severity == "error")
         ]
         findings = [each for each in findings if each.code not in self.ignored]
-        own = {_identity(each.finding): each for each in self.conclusions}
-        adopted = [dataclasses.replace(own.get(_identity(each), Conclusion(each)), finding=each) for each in findings]
+        own = {identity(each.finding): each for each in self.conclusions}
+        adopted = [dataclasses.replace(own.get(identity(each), Conclusion(each)), finding=each) for each in findings]
         self.conclusions = sorted(adopted + kept, key=lambda each: each.finding.severity != "error")
 
     def time_out(self, timeout_s: float) -> None:
@@ -180,12 +184,12 @@ class Watchdog:
         errors = [each for each in self.conclusions if each.finding.severity == "error"]
         warnings = [each for each in self.conclusions if each.finding.severity == "warning"]
         self.conclusions = [*errors, Conclusion(stall), *warnings]
-        self._announced.pop(_identity(stall), None)
+        self._announced.pop(identity(stall), None)
         self.freeze()
 
     def announce(self, listener: Listener) -> bool:
         """Tell what has changed since the last time, and whether anything has."""
-        current = {_identity(finding): finding for finding in reversed(self.findings)}
+        current = {identity(finding): finding for finding in reversed(self.findings)}
         changed = current.keys() != self._announced.keys()
         for key in self._announced.keys() - current.keys():
             listener.withdrawn(self._announced[key])

@@ -86,6 +86,14 @@ def _after_fork() -> None:
     _forked = _visible is not None
 
 
+def forget_fork() -> None:
+    """As if this process had yet to use any GPU."""
+    global _forked
+    _forked = False
+    for each in _visible or ():
+        each.has_context = each.is_working = False
+
+
 os.register_at_fork(after_in_child=_after_fork)
 
 

@@ -133,9 +133,15 @@ class Journal:
 
     def is_asked_to_flush(self) -> bool:
         """The request is in a file that is open already, as looking for a name would cost a shared folder more."""
+        return bool(self._byte_at(files.REQUEST_AT))
+
+    def release_requests(self) -> int:
+        return self._byte_at(files.RELEASE_AT)
+
+    def _byte_at(self, offset: int) -> int:
         with contextlib.suppress(OSError):
-            return bool(self._state_file and os.pread(self._state_file.fileno(), 1, files.REQUEST_AT))
-        return False
+            return sum(os.pread(self._state_file.fileno(), 1, offset)) if self._state_file else 0
+        return 0
 
     def sync(self) -> None:
         """For a devcheck that reads from another node."""

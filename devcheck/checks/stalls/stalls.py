@@ -68,9 +68,17 @@ def stacks(job: Job) -> list[Site]:
 def deadline_finding(job: Job, timeout_s: float) -> Finding:
     summary = f"the job was still running after {timeout_s:g} s, and nothing proves that it was stuck"
     help = _about_unstarted(job) or "raise the timeout, or look at what the ranks that are not waiting do"
+    states = [each.state for each in _alive(job) if each.state]
+    steps, still_s = max((each.steps for each in states), default=0), min((each.idle_s for each in states), default=0)
+    progress = f"it had stood still for {still_s:.0f} s" if still_s >= NOTABLE_S else "it was still at work"
     waits = [wait for world in job.worlds for wait in waits_in(world).values() if wait.waited_s >= NOTABLE_S]
     late = late_ranks(job, max(waits, key=lambda wait: wait.waited_s)) if waits else []
-    return replace(_with_stacks(summary, help, _shown(job), late, job.scripts), severity="error")
+    finding = replace(_with_stacks(summary, help, _shown(job), late, job.scripts), severity="error")
+    after = f", after {wording.count(steps, 'optimizer step')}" * bool(steps)
+    finding.notes += [
+        progress + after + "; `--steps N` ends a training without an error" * (steps > 0 and not late)
+    ] * bool(states)
+    return finding
 
 
 def _about_unstarted(job: Job) -> str:

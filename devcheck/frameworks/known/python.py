@@ -6,6 +6,11 @@ from ..definition import Framework
 
 FRAMEWORK = Framework(
     packages=("numpy", "devcheck", "_pytest", "pluggy"),
-    harmless_threads=("multiprocessing.queues", "multiprocessing.resource_sharer", "filelock"),
+    harmless_threads=("multiprocessing.queues", "multiprocessing.resource_sharer", "filelock", "execnet"),
+    runners=(
+        ("_pytest.main", "Session.perform_collect"),
+        ("unittest.runner", "TextTestRunner.run"),
+        ("ipykernel.kernelapp", "IPKernelApp.start"),
+    ),
     plumbing=(".contextlib.", ".functools.", ".typing_extensions.", ".runpy.", "._devcheck.", ".util"),
 )

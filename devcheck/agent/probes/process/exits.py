@@ -64,15 +64,15 @@ def _run_child(original: Callable[[], None]) -> None:
         _asked_exit.clear()
     except SystemExit as leaving:
         if leaving.code and isinstance(leaving.__context__, Exception):
-            _crashed(leaving.__context__)
+            record_crash(leaving.__context__)
         raise
     except Exception as error:
-        _crashed(error)
+        record_crash(error)
         raise
 
 
 @contained
-def _crashed(error: BaseException) -> None:
+def record_crash(error: BaseException) -> None:
     if journal.is_open:
         journal.write(CrashRecord(failures.describe(error, is_fatal=True), time.monotonic()))
 
@@ -83,7 +83,7 @@ def _main_thread_ended() -> None:
     trace = getattr(sys, "last_traceback", None)
     # pytest and debuggers set these too, for exceptions that never reached the top.
     if isinstance(error, Exception) and trace is not None and trace.tb_frame.f_back is None:
-        _crashed(error)
+        record_crash(error)
     # If the outermost frame has returned, no `sys.exit` went through it.
     if _outermost and dis.opname[_outermost[0].f_code.co_code[_outermost[0].f_lasti]].startswith("RETURN_"):
         _asked_exit.clear()
