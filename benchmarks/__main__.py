@@ -10,7 +10,7 @@ import tempfile
 import devcheck
 from devcheck.cli import GC_THRESHOLD
 
-NAMES = "verdict nodes cost nccl virtual compare plugin scenarios reference width phases length".split()
+NAMES = "verdict nodes cost nccl virtual compare plugin triage scenarios reference width phases length".split()
 sys.path[0] = os.path.abspath(sys.path[0])
 compileall.compile_dir(devcheck.__path__[0], quiet=1)  # as pip does, except for an editable install
 gc.set_threshold(GC_THRESHOLD)  # as the command line does

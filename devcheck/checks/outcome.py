@@ -51,6 +51,7 @@ class Outcome(Struct, kw_only=True):
     collectives: int = 0
     checked: Checked | None = None
     stacks: list[Site] = []  # where the ranks were when the job was interrupted
+    states: list[RankText] = []  # what a log or dump shows of each rank
     seconds: float = 0
     versions: dict[str, str] = {}
     tracebacks: list[RankText] = []

@@ -129,6 +129,20 @@ def attach(
     attach(pid, out, json_file)
 
 
+def triage(
+    paths: Annotated[
+        list[Path], typer.Argument(metavar="PATH...", help="Logs, dumps, folders of them, or - for stdin.")
+    ],
+    json_file: options.JsonFile = None,
+    out: options.OutFolder = None,
+) -> None:
+    """Find the cause in the logs and dumps of a job that has died."""
+    options.require_linux()
+    from ..workflows.triage import triage
+
+    triage(paths, out, json_file)
+
+
 def probe(json_file: options.JsonFile = None) -> None:
     """Show the GPUs, their processes and the versions."""
     options.require_linux()

@@ -28,7 +28,7 @@ class ScenarioResult(Struct, kw_only=True):
 
 class Run(Struct, kw_only=True):
     format: int = FORMAT
-    kind: Literal["watch", "run", "attach", "probe", "compare"]
+    kind: Literal["watch", "run", "attach", "probe", "compare", "triage"]
     command: list[str]
     started: str
     finished: bool = False

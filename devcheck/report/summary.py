@@ -11,6 +11,7 @@ from . import diagnostic, gpu_table
 from .run import Run, ScenarioResult
 from .text import head
 
+MOST_STATES = 40
 MOST_RESULT_CHARACTERS = 2_000  # the JSON report has all of it
 ENDINGS = {
     "proof": "stopped the job, which could not go on",
@@ -64,6 +65,10 @@ def jobs(run: Run) -> list[tuple[str, Outcome]]:
 
 def paths(result: ScenarioResult) -> list[tuple[str, Outcome]]:
     return [(name, outcome) for name, outcome in (("buggy", result.buggy), ("fixed", result.fixed)) if outcome]
+
+
+def state_rows(outcome: Outcome) -> list[list[str]]:
+    return [["ranks", "at the end"], *([wording.ranks(each.ranks), each.text] for each in outcome.states[:MOST_STATES])]
 
 
 def remarks(outcome: Outcome) -> list[str]:

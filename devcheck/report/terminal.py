@@ -52,6 +52,7 @@ class Terminal:
         is_about_gpus = attached or any(finding.code in ABOUT_GPUS for finding in outcome.findings)
         if is_about_gpus and gpu_table.tells_anything(outcome.gpus):
             self._grid(gpu_table.rows(outcome.gpus))
+        self._grid(summary.state_rows(outcome))
         for unknown in outcome.gpus.unknowns:
             self.say(unknown)
         for gap in outcome.gaps:

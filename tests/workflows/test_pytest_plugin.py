@@ -67,7 +67,7 @@ def test_a_hang_fails_only_its_own_test_however_its_ranks_were_started():
         @pytest.fixture(scope="module")
         def pool():
             with multiprocessing.get_context("spawn").Pool(2) as pool:
-                yield lambda body: pool.starmap(join, [(rank, os.path.abspath(body.__name__), body) for rank in (0, 1)], 1)
+                yield lambda body: pool.starmap(join, [(at, os.path.abspath(body.__name__), body) for at in (0, 1)], 1)
 
         def test_spawned():
             with pytest.raises(Exception):

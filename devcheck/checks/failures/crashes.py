@@ -36,14 +36,14 @@ def unprinted_errors(view: WorldView) -> Iterator[Conclusion]:
 @check(Stage.FAILURE, supersedes=["endless_waits"])
 def crashes(view: WorldView) -> Iterator[Conclusion]:
     waiters = sorted(set(view.unanswered) - {each.process.assigned_rank for each in view.causes})
-    return _by_cause(view.causes, waiters, view.scripts)
+    return by_cause(view.causes, waiters, view.scripts)
 
 
 @check(Stage.FAILURE, last_resort=True)
 def unexplained_deaths(view: WorldView) -> Iterator[Conclusion]:
     """Every death looks like fallout, and nothing shows of what."""
     deaths = [death for death in view.deaths if not death.is_orderly] if view.is_over and not view.world.blind else []
-    return _by_cause(deaths[:1], [], view.scripts)
+    return by_cause(deaths[:1], [], view.scripts)
 
 
 @job_check(Stage.FAILURE, last_resort=True)
@@ -53,22 +53,22 @@ def crashes_outside_worlds(view: JobView) -> Iterator[Conclusion]:
     deaths = (
         [death for each in loners if not each.role.is_launcher and (death := death_of(each))] if view.status else []
     )
-    return itertools.islice(_by_cause([each for each in deaths if not each.is_orderly], [], view.scripts), 1)
+    return itertools.islice(by_cause([each for each in deaths if not each.is_orderly], [], view.scripts), 1)
 
 
-def _by_cause(deaths: list[Death], waiters: list[int], scripts: Scripts) -> Iterator[Conclusion]:
+def by_cause(deaths: list[Death], waiters: list[int], scripts: Scripts) -> Iterator[Conclusion]:
     """One conclusion for the ranks that died in the same way, the earliest first."""
     has_one_clock = len({death.process.node for death in deaths}) == 1
     ordered = sorted(
         deaths, key=lambda each: each.time if has_one_clock else (each.failure is None, each.process.assigned_rank)
     )
-    by_cause: dict[object, list[Death]] = {}
+    alike: dict[object, list[Death]] = {}
     for death in ordered:
         cause = (death.failure.type, death.failure.frames[:1]) if death.failure else (death.status, death.frames[:1])
         # Once a rank is dead its launcher kills the others.
-        if death.failure or not by_cause or (cause in by_cause and death.frames and death.status != -signal.SIGKILL):
-            by_cause.setdefault(cause, []).append(death)
-    for same in by_cause.values():
+        if death.failure or not alike or (cause in alike and death.frames and death.status != -signal.SIGKILL):
+            alike.setdefault(cause, []).append(death)
+    for same in alike.values():
         explained = ((each.explain(same, scripts), each.supersedes) for each in CRASH_CAUSES)
         finding, supersedes = next((each for each in explained if each[0]), (None, ()))
         yield Conclusion(finding or _crash(same, waiters, scripts), death=same[0], supersedes=supersedes)

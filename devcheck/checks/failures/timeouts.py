@@ -16,7 +16,7 @@ from ..registry import Conclusion, Stage, check
 COLLECTIVE_TIMEOUT, TRANSPORT_FAILURE = Code("collective-timeout", "error"), Code("transport-failure", "error")
 MOST_SITES = 6
 
-_NETWORK_HELP = "check the network between these ranks, and their GPUs; `NCCL_DEBUG=INFO` shows what NCCL uses"
+NETWORK_HELP = "check the network between these ranks, and their GPUs; `NCCL_DEBUG=INFO` shows what NCCL uses"
 
 
 @check(Stage.WAIT)
@@ -61,7 +61,7 @@ def _timeout(world: World, delay: Delay, scripts: Scripts) -> Finding:
         return COLLECTIVE_TIMEOUT(summary, help, [waiting], notes, blamed=[])
     summary = f"every member was in {wording.operation(operation)}, and it did not end within the timeout of {limit}"
     notes = ["a GPU that is still busy with earlier work looks the same"] * operation.sequence.on_stream
-    return TRANSPORT_FAILURE(summary, _NETWORK_HELP, [waiting], notes, blamed=[])
+    return TRANSPORT_FAILURE(summary, NETWORK_HELP, [waiting], notes, blamed=[])
 
 
 def _broken(world: World, deaths: list[Death], scripts: Scripts) -> Finding | None:
@@ -77,7 +77,7 @@ def _broken(world: World, deaths: list[Death], scripts: Scripts) -> Finding | No
     gone = [each for each in others - {death.process for death in broken} if _had_gone(each, first.process)]
     if not gone:
         summary = f"the connection failed in {wording.operation(operation)}, and no rank had ended before"
-        return TRANSPORT_FAILURE(summary, _NETWORK_HELP, [site], notes, blamed=[])
+        return TRANSPORT_FAILURE(summary, NETWORK_HELP, [site], notes, blamed=[])
     left = [each.assigned_rank or 0 for each in gone]
     summary = f"{wording.ranks(left)} left while {wording.do(ranks, 'were')} still in {wording.operation(operation)}"
     help = "wait for every asynchronous operation, and call `barrier()` on every rank before it exits"

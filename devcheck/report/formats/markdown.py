@@ -53,6 +53,7 @@ def _findings(outcome: Outcome) -> list[str]:
 
 def _details(outcome: Outcome, characters: int, whose: str = "") -> list[str]:
     blocks = [f"> {_code(remark)}" for remark in summary.remarks(outcome)]
+    blocks += [_table(summary.state_rows(outcome))] * bool(outcome.states)
     if gpu_table.tells_anything(outcome.gpus) and (not whose or outcome.findings):
         blocks.append(_table(gpu_table.rows(outcome.gpus)))
     for at, (caption, text) in enumerate(summary.texts(outcome) if characters else []):

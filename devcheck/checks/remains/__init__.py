@@ -1,0 +1,1 @@
+"""The cause of a death, from what the job has left. `devcheck triage` calls these."""

@@ -1,0 +1,1 @@
+"""Reads the logs and Flight Recorder dumps of a job that has died."""

@@ -1,0 +1,100 @@
+"""Python's tracebacks, out of the interleaved lines of many processes."""
+
+import re
+from dataclasses import dataclass, field
+
+from ...frameworks.ownership import USER, owner_of
+from ...model.remains import Quote
+from ...protocol.values import Failure, Frame, Stack
+
+MOST_LINES, MOST_MESSAGE_LINES, MOST_KEPT = 400, 12, 5_000
+START = "Traceback (most recent call last):"
+
+_FRAME = re.compile(r'File "([^"]{1,500})", line (\d{1,9}),? in (\S{1,200})')
+_EXCEPTION = re.compile(r"((?:\w[\w.]{0,200}\.|(?=[A-Z_]))\w{1,200})(?:: ?(.*)|$)")
+_CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
+_HANDLED = re.compile(r"Exception ignored|Exception in thread|--- Logging error")
+_SPAWNED = re.compile(r"-- Process (\d{1,7}) terminated with the following error")
+_LOGGED = re.compile(r"\[[EWF]\d* |[EWI]\d{4} |(ERROR|WARNING|INFO):|\[\d{4}-\d\d-\d\d ")
+_OF_A_LAUNCHER = re.compile(r"/distributed/(launcher|elastic/agent)/|/accelerate/commands/")
+
+
+def frame_in(text: str) -> Frame | None:
+    return Frame(match[1], int(match[2]), match[3]) if 'File "' in text and (match := _FRAME.search(text)) else None
+
+
+def users(frames: Stack) -> Stack:
+    return tuple(dict.fromkeys(each for each in frames if owner_of(each.file) == USER))
+
+
+@dataclass
+class Traceback:
+    rank: int | None
+    is_uncaught: bool  # torch puts the rank before the lines of such a one
+    prefix: re.Pattern[str]
+    cause: "Traceback | None" = None
+    lines: list[str] = field(default_factory=list)
+    frames: list[Frame] = field(default_factory=list)  # outermost first
+    type: str = ""
+    message: list[str] = field(default_factory=list)
+    quote: Quote = Quote("", 0, "")
+    is_closed: bool = False
+
+    @property
+    def is_of_a_launcher(self) -> bool:
+        return self.rank is None and any(_OF_A_LAUNCHER.search(each.file) for each in self.frames)
+
+    def failure(self) -> Failure:
+        earlier = self.cause.failure() if self.cause else None
+        causes = (f"{earlier.type}: {earlier.message}", *earlier.causes) if earlier else ()
+        frames, text = users(tuple(self.frames[::-1])), "\n".join([START, *self.lines])
+        return Failure(self.type, "\n".join(self.message).strip(), frames, text, causes)
+
+
+class Tracebacks:
+    """A stream is whatever tells one process's lines from another's, such as its rank."""
+
+    def __init__(self) -> None:
+        self.found: list[Traceback] = []
+        self._latest: dict[object, Traceback] = {}
+        self._before: dict[object, str] = {}  # the last line that was not empty
+
+    def take(self, stream: object, rank: int | None, body: str, quote: Quote) -> Traceback | None:
+        """`body` follows torch's prefix, where there is a `rank`. Gives a traceback that begins a new chain."""
+        prefix, starts, _ = body.partition(START)
+        latest, before = self._latest.get(stream), self._before.get(stream, "")
+        if len(body) > 12:
+            self._before[stream] = body
+        if not starts or prefix.endswith("Original "):
+            if latest and not latest.is_closed:
+                self._continue(latest, body[match.end() :] if (match := latest.prefix.match(body)) else body, quote)
+            return None
+        if latest and not latest.is_closed and not latest.type and rank is None:  # two ranks print at once
+            return None
+        spawned, is_chained = _SPAWNED.search(before), self.is_chained(stream, before)
+        shape = re.compile(r"\d+".join(map(re.escape, re.split(r"\d+", prefix[:200]))))
+        begun = Traceback(int(spawned[1]) if spawned else rank, bool(spawned) or rank is not None, shape)
+        self._latest[stream] = begun
+        if is_chained and latest and self.found and latest.type:
+            begun.cause = latest if not (latest.cause and latest.cause.cause) else latest.cause.cause
+            self.found[-50:] = [each for each in self.found[-50:] if each is not latest]
+        if not _HANDLED.search(before):
+            self.found.append(begun)
+        if len(self.found) > 2 * MOST_KEPT:
+            del self.found[:MOST_KEPT]
+        return None if is_chained else begun
+
+    def is_chained(self, stream: object, before: str | None = None) -> bool:
+        return any(each in (self._before.get(stream, "") if before is None else before) for each in _CHAINED)
+
+    def _continue(self, traceback: Traceback, text: str, quote: Quote) -> None:
+        if traceback.type:
+            is_over = _LOGGED.match(text) or text.startswith(_CHAINED) or len(traceback.message) > MOST_MESSAGE_LINES
+            traceback.is_closed = bool(is_over)
+            traceback.message += [text] * (not is_over)
+        elif frame := frame_in(text):
+            traceback.frames.append(frame)
+        elif not _LOGGED.match(text) and traceback.frames and (match := _EXCEPTION.match(text)):
+            traceback.type, traceback.message, traceback.quote = match[1].rpartition(".")[2], [match[2] or ""], quote
+        traceback.lines += [text] * (not traceback.is_closed)
+        traceback.is_closed |= len(traceback.lines) > MOST_LINES
