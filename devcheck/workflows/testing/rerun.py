@@ -62,6 +62,9 @@ class OwnRank:
             peer.terminate()
         if distributed.is_initialized():
             distributed.destroy_process_group()
+        # The next test's peers will be new, and making a DTensor's generator is a collective.
+        if randomness := sys.modules.get("torch.distributed.tensor._random"):
+            vars(randomness).update(_rng_tracker=None)
         for name in _OF_A_LAUNCH:
             os.environ.pop(name, None)
         os.environ.update({name: value for name, value in self._before.items() if value is not None})

@@ -17,9 +17,11 @@ import psutil
 
 from ...checks import gaps
 from ...checks.failures.crashes import RANK_CRASH
+from ...checks.findings import Finding
 from ...checks.registry import Conclusion
 from ...model.world import Process, World
 from ...report import diagnostic
+from ...report.terminal import Terminal
 from ...supervisor.policy import Limits
 from ...supervisor.session import Session
 from ...supervisor.tree import RunnersTree
@@ -72,13 +74,33 @@ class Judge:
         return not death and not any(map(_has_raised, conclusion.world.ranks.values() if conclusion.world else ()))
 
 
+class Standstills:
+    """A test that devcheck may not stop has no report yet, so its finding goes straight to the terminal."""
+
+    def __init__(self) -> None:
+        self._latest: Finding | None = None
+
+    def found(self, finding: Finding) -> None:
+        self._latest = finding if finding.severity == "error" else self._latest
+        if finding.way_out:
+            self.say(f"lets the test run on, because {finding.way_out}")
+
+    def withdrawn(self, finding: Finding) -> None:
+        self._latest = None
+
+    def say(self, message: str) -> None:
+        if self._latest:
+            Terminal().found(self._latest)
+            Terminal().say(f"{message}; `-o devcheck_stop_after=S` ends a standstill anyway")
+
+
 def _has_raised(rank: Process) -> bool:
     return bool(rank.ending.crash or rank.status or rank.trouble.raised_at)
 
 
 def serve(folder: Path, limits: Limits) -> None:
     runner = os.getppid()
-    session = Session(folder, limits, tree=RunnersTree(psutil.Process(runner)))
+    session = Session(folder, limits, Standstills(), RunnersTree(psutil.Process(runner)))
     judge = Judge(session, runner)
     print(msgspec.json.encode(session.environment()).decode(), flush=True)
     while os.getppid() == runner:
