@@ -9,7 +9,8 @@ demo: $(VENV)/.installed
 	$(BIN)/devcheck run ddp-hang
 
 test: $(VENV)/.installed
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(TESTS)
+	$(BIN)/python -m compileall -q devcheck
+	$(BIN)/pytest --numprocesses 3 --dist loadfile $(TESTS)
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

@@ -97,7 +97,7 @@ class StopPolicy:
         others = {
             each for each in started_here if each.world not in (None, world) and not (each.is_over or each.has_left)
         }
-        may_go_on = world and (others - plan.stuck or self._has_owner(world, stuck))
+        may_go_on = world and (world in self.ended or others - plan.stuck or self._has_owner(world, stuck))
         is_new, now = world not in self.ended, time.monotonic()
         if self.stopped or (may_go_on and now < self.ended.setdefault(world, now) + RELEASE_S):
             self._watchdog.freeze(world)

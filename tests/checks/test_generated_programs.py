@@ -157,6 +157,7 @@ def test_generated_programs_as_real_processes(tmp_path):
     assert not wrong
 
 
+@pytest.mark.slow
 def test_generated_programs_with_threads_and_caught_timeouts_as_real_processes(tmp_path):
     drawn = generated.some("DEVCHECK_REAL_EXAMPLES", 8, generated.resilient_jobs())
     table = {f"job-{at}": Program(generated.source(each), ranks=len(each.programs)) for at, each in enumerate(drawn)}

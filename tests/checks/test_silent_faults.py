@@ -96,7 +96,7 @@ PROGRAMS = {
         model = DDP(net)
         def forward(batch):
             with model.no_sync():
-                return model(batch)
+                return model(batch)  # <-
         train(forward, sgd())
         """,
         DIVERGENCE,

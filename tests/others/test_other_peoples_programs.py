@@ -16,6 +16,7 @@ def without_devcheck(*command):
 
 
 @pytest.mark.smoke
+@pytest.mark.slow
 def test_real_models_train_to_the_same_losses_as_without_devcheck():
     command = [*torchrun(), str(Path(__file__).with_name("real_models.py"))]
     done = watch(*command, options=VIRTUAL, timeout=600)
@@ -24,6 +25,7 @@ def test_real_models_train_to_the_same_losses_as_without_devcheck():
     assert len(plain) == 12 and watched == plain
 
 
+@pytest.mark.slow
 def test_accelerates_own_test_script_passes():
     folder = Path(importlib.util.find_spec("accelerate").origin).parent
     done = watch(
@@ -49,6 +51,7 @@ def test_the_rank_that_stops_a_transformers_trainer_is_not_the_one_that_goes_on(
     assert done.findings[0]["summary"] == "rank 1 runs another training step, and rank 0 never does"
 
 
+@pytest.mark.slow
 def test_lightnings_demos_train_to_the_same_weights_as_without_devcheck():
     script("""
         import lightning as L

@@ -51,9 +51,9 @@ def test_a_saved_folder_of_format_1_opens_whole_without_its_scripts(kind, cases)
     jsonschema.validate(document, SCHEMA)
     saved = json.loads((SAVED / kind / "run.json").read_text())
     for finding in (each for result in saved["scenarios"] for each in result["buggy"]["findings"]):
-        finding.update(blamed=[], way_out="")  # they are newer than these runs
+        finding.update(blamed=[], way_out="", quantity=None)  # they are newer than these runs
     for outcome in (result[path] for result in saved["scenarios"] for path in ("buggy", "fixed")):
-        outcome.update(checked=None, stacks=[])  # and so are these
+        outcome.update(checked=None, stacks=[], states=[])  # and so are these
     assert document.get("scenarios", []) == saved["scenarios"] and (saved["outcome"] or {}).keys() <= document.keys()
     assert len(ElementTree.fromstring(texts["junit"]).findall(".//testcase")) == cases
     assert all("self.val_acc.compute()" in text for text in texts.values())

@@ -54,7 +54,8 @@ def test_a_hang_is_proved_under_every_launcher(meeting, start, command):
     script(f"{HANG}if __name__ == '__main__':\n    {start}\n")
     done = watch(*command)
     done.assert_blames("missing-collective")
-    assert (done.status, done.document["stopped"]) == (1, "proof")
+    goes_on = "multiprocessing.s" in start or command[-1].endswith("wait")  # a parent sees its ranks fail, and ends
+    assert (done.status, done.document["stopped"]) == (1, "" if goes_on else "proof")
 
 
 def test_a_hang_is_proved_under_accelerate(meeting, monkeypatch):

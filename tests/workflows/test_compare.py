@@ -78,6 +78,7 @@ def test_the_manuals_example_differs_by_a_factor_which_the_page_plots():
     assert devcheck("report", "--format", "html").stdout.count("<polyline") >= 4
 
 
+@pytest.mark.slow
 def test_samples_that_cannot_be_handed_over_are_neither_equal_nor_different():
     done = compare("""
         model = DDP(nn.Linear(4, 1).cuda())
@@ -90,6 +91,7 @@ def test_samples_that_cannot_be_handed_over_are_neither_equal_nor_different():
     assert "not given the same samples at step 1; load them with a DataLoader" in done.stderr
 
 
+@pytest.mark.slow
 def test_fsdp2_is_compared_with_a_plain_baseline_and_a_metric_over_padding_differs():
     done = compare(
         """

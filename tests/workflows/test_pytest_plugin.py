@@ -61,6 +61,7 @@ def assert_outcomes(found, **expected):
 HANG = "failure: error[missing-collective]"
 
 
+@pytest.mark.slow
 def test_a_hang_fails_only_its_own_test_however_its_ranks_were_started():
     found, _ = run_pytest(
         """

@@ -23,8 +23,10 @@ def copy_of(name, file="", old="", new=""):
     return "my scenario"
 
 
-@pytest.mark.smoke
-@pytest.mark.parametrize("ranks", [2, 3, 8])
+@pytest.mark.parametrize(
+    "ranks",
+    [pytest.param(2, marks=pytest.mark.smoke), *(pytest.param(each, marks=pytest.mark.slow) for each in (3, 8))],
+)
 def test_all_are_reproduced(ranks):
     done, results = run("--all", "--virtual", "--ranks", ranks)
     assert {name: each["status"] for name, each in results.items()} == dict.fromkeys(NAMES, "reproduced"), done.stderr

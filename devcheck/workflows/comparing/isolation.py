@@ -17,6 +17,7 @@ _NEW_MOUNTS, _NEW_USERS = 0x20000, 0x10000000
 _READ_ONLY, _REMOUNT, _BIND, _RECURSIVE, _PRIVATE = 1, 32, 4096, 16384, 1 << 18
 _KEPT_FLAGS = os.ST_NOSUID | os.ST_NODEV | os.ST_NOEXEC  # which a user may not lift; `mount` has the same bits
 _NO_FILES = ("/proc", "/sys", "/dev", "/run")
+_FILES_BELOW_THOSE = ("/dev/shm", "/run/media")
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _numbers = itertools.count()
@@ -80,7 +81,9 @@ def isolate(empty: str, kept: list[str]) -> None:
     _enter_namespace()
     mounts, sources = _mount_points(), list(map(_held, kept))
     _mount("tmpfs", empty, "tmpfs")
-    _cover("/", mounts, _held(empty))
+    memory = _held(empty)
+    for path in ("/", *_FILES_BELOW_THOSE):
+        _cover(path, mounts, memory)
     for source, path in zip(sources, kept, strict=True):
         _mount(source, path, flags=_BIND)
     os.chdir(working_folder)
