@@ -11,6 +11,7 @@ from ..protocol.state import BlockedOn
 from .journal import Journal
 
 FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.03, 2.0  # between looks at a host that stands still and does not wait
+PASSING_REFUSALS = 2  # ptrace also refuses a thread that is exiting, or that the last look has yet to let go
 
 _NCCLS_CALLS = "GroupEnd AllReduce Broadcast Bcast Reduce AllGather ReduceScatter AlltoAll Gather Send Recv"
 _CALLS: dict[BlockedOn, tuple[str, ...]] = {  # the first that fits
@@ -29,6 +30,7 @@ class HostWaits:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._next: dict[Process, tuple[float, float, float]] = {}  # since when it is still; the pause; when it ends
+        self._refusals: dict[int, int] = {}  # in a row, by PID
 
     def look_at(self, journals: list[Journal]) -> None:
         for journal in journals:
@@ -44,12 +46,16 @@ class HostWaits:
                 self._next[process] = (host.since, pause, time.monotonic() + pause)
 
     def _ask(self, pid: int, in_backward: bool) -> BlockedOn:
+        refusals = self._refusals.pop(pid, 0)
         try:
             threads = _autograd_threads(pid) if in_backward else []
             return next(filter(None, (_blocked_on(pid, each) for each in [*threads, pid])), "")
         except (ProcessLookupError, FileNotFoundError, ChildProcessError, TimeoutError):
             return ""
         except OSError as error:
+            self._refusals[pid] = refusals + 1
+            if refusals < PASSING_REFUSALS:
+                return ""
             cause = f"devcheck cannot read a rank's native stack ({error.strerror or error})"
             hangs = "a hang in which a rank waits for its GPU inside an operator, such as `.item()`"
             self._job.notices[f"{cause}, so it cannot prove {hangs}"] = None

@@ -4,6 +4,7 @@ import random
 from types import SimpleNamespace
 
 import generated
+import pytest
 from generated import examples
 from hypothesis import given
 from hypothesis import strategies as st

@@ -122,7 +122,7 @@ def test_without_native_stacks_a_barrier_is_still_proved_and_an_item_is_a_note()
     traced = ["strace", "--follow-forks", "--seccomp-bpf", "--trace=reboot", "--output=/dev/null"]
     crossing = "groups = [dist.new_group() for _ in range(2)]\n[dist.barrier(each) for each in groups]\n"
     done = watch(*traced, *job(crossing + "dist.barrier(groups[rank])"))
-    assert (done.codes, done.document["stopped"]) == (["deadlock"], "proof")
+    assert (done.codes, done.status) == (["deadlock"], 1)
     reading = job(crossing + "dist.all_reduce(ones(), group=groups[rank])\nones()[0].item()")
     running = Running.watch(*traced, *reading, options=["--stall-after", "2", "--grace", "0"])
     running.until("note[stall]")

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import textwrap
+import time
 from pathlib import Path
 
 import psutil
@@ -128,10 +129,12 @@ def test_a_restart_that_only_one_node_counts_is_one_job_and_both_nodes_go_on_see
         [Path(name).unlink(missing_ok=True) for name in ("failed", "store-False", "store-True")]
 
 
-def start_tasks(count, body, inside=()):
-    """One devcheck for each rank, as under srun."""
+def start_tasks(count, body, inside=(), first_leads=False):
+    """One devcheck for each rank, as under srun. Whichever comes before rank 0 leads until then."""
     script(f"""{GATE}
 rank = int(os.environ["SLURM_PROCID"])
+if rank and {first_leads}:
+    gate("led")
 dist.init_process_group("gloo", f"file://{{os.getcwd()}}/store", rank=rank, world_size={count})
 dist.barrier()
 {textwrap.dedent(body)}""")
@@ -172,10 +175,14 @@ def test_a_healthy_job_is_gentle_on_the_shared_folder():
             dist.barrier()
         dist.destroy_process_group()
     """
-    assert [task.finish().status for task in start_tasks(4, body, tracing)] == [0] * 4
+    tasks = start_tasks(4, body, tracing, first_leads=True)
+    while not list(Path().glob("shared/.nodes/*")) and tasks[0].process.poll() is None:
+        time.sleep(0.01)
+    open_gate("led")
+    assert [task.finish().status for task in tasks] == [0] * 4
     for rank in range(4):
         calls = [line for line in Path(f"calls-{rank}").read_text().splitlines() if "shared/" in line]
         assert not [line for line in calls if "ENOENT" in line]
         assert not [line for line in calls if "rename" in line and "/records/" in line]
         read = {match[1] for line in calls if (match := re.search(r"shared/([^/]+)/records/.*jsonl", line))}
-        assert len(read) == 4 if rank == 0 else len(read) <= 2  # its own, and that of one who came before the leader
+        assert len(read) == (4 if rank == 0 else 1)

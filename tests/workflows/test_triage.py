@@ -79,6 +79,13 @@ LOGS = {
     "one against one": (timeout(0) + timeout(1, "BROADCAST"), [("collective-mismatch", [])]),
     "sizes that may differ": (timeout(0, "ALLTOALL_BASE") + timeout(1, "ALLTOALL_BASE", 9), UNKNOWN),
     "a handled error": (ON + crash("") + ON, []),
+    "a handled error near the end": (ON + crash("") + ON[: len(ON) // 5], []),
+    "a logged error": (crash("[rank1]:W0102 03:04:05.6 7 torch/_dynamo/a.py:1] ") + ON, []),
+    "an error after the time limit": ("slurmstepd: *** JOB 1 ON a CANCELLED AT 03:04 ***\n" + crash("[rank1]: "), []),
+    "a death long before the timeouts": (
+        "launch.py] exits with return code = -11\n" + ON + THREE,
+        [("rank-crash", [])],
+    ),
     "an error at exit": (ON + "Exception ignored in: <function f>\n" + crash(""), []),
     "a restart that succeeds": (crash("[rank0]: ") + FAILED + ON, []),
     "a restart that fails": (crash("[rank0]: ") + FAILED + ON + SIZE + THREE + ENDED, [("collective-timeout", [2])]),

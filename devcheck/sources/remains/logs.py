@@ -8,7 +8,8 @@ from ...model.remains import DEFAULT_GROUP, Exit, Pending, Progress, Quote, Rais
 from ...protocol.values import Failure, Frame
 from .tracebacks import START, Tracebacks, frame_in, users
 
-NEAR_LINES = 60  # a traceback without a rank has ended its process only if a launcher or the log's end follows so soon
+# A traceback without a rank has ended its process only if a launcher says so this soon, or if the log ends with it.
+NEAR_LINES, LAST_LINES = 60, 7
 MOST_QUOTES = 100
 
 _N = r"(-?\d{1,18})"
@@ -51,6 +52,7 @@ class Log:
         self.remains, self.tracebacks = Remains(), Tracebacks()
         self.unprefixed: dict[int, Pending] = {}  # before torch 2.2, by the rank in the group
         self.failed_at: list[Exit] = []  # a launcher's first words, which give no global rank
+        self.ended_at: list[int] = []  # the lines at which srun reports a failed task
         self.forced: set[str] = set()  # the PIDs that a launcher has killed
         self.listed: int | None = None  # the rank that torchrun's summary is at
         self.is_root_cause = self.has_summary = False
@@ -93,21 +95,35 @@ class Log:
         crashed = {each.rank for each in self.tracebacks.found[-MOST_QUOTES:] if each.rank is not None and each.type}
         self._dead = self._dead or crashed | self.remains.pending.keys()
 
+    def _has_gone_on(self) -> bool:
+        """torchrun ends with a summary, unless it restarts the ranks."""
+        if self.has_summary or not self.failed_at or "exitcode" not in self.failed_at[-1].quote.text:
+            return False
+        troubles = [*self.tracebacks.found[-1:], *self.remains.pending.values(), *self.unprefixed.values()]
+        line = self.failed_at[-1].quote.line
+        return self.quote.line > line + NEAR_LINES and all(each.quote.line < line for each in troubles)
+
     def _finish(self) -> Remains:
         remains, last = self.remains, self.quote.line
         remains.pending = remains.pending or self.unprefixed
         remains.size = max(self.sizes) if len(self.sizes) == 1 else None
-        if self.failed_at and not self.has_summary and last > self.failed_at[-1].quote.line + NEAR_LINES:
+        if self._has_gone_on():
             notice = f"{self._name}:{self.failed_at[-1].quote.line}: a rank failed here, and the job went on"
             return Remains(remains.size, remains.heard, notices=[notice])
-        endings = [last, *(each.quote.line for each in [*self.failed_at, *remains.exits])]
+        endings = [*self.ended_at, *(each.quote.line for each in [*self.failed_at, *remains.exits])]
         for each in self.tracebacks.found:
             is_fatal = each.is_uncaught or any(0 <= line - each.quote.line < NEAR_LINES for line in endings)
+            is_fatal |= last - each.quote.line <= LAST_LINES
             if each.type and is_fatal and not each.is_of_a_launcher:
                 remains.raised.append(
                     Raised(self._own_rank if each.rank is None else each.rank, each.failure(), each.quote)
                 )
         remains.exits += [] if self.has_summary else self.failed_at
+        if signalled := remains.from_outside:  # what follows is its doing
+            remains.raised = [each for each in remains.raised if each.quote.line < signalled.line]
+            remains.exits = [
+                each for each in remains.exits if each.quote.line < signalled.line or "oom" in each.quote.text
+            ]
         remains.exits = [each._replace(frames=users(tuple(self.fatal_frames))) for each in remains.exits]
         remains.notices += [f"{self._name} has {self.attempts} attempts, and this is about the last"] * (
             self.attempts > 1
@@ -243,6 +259,11 @@ def _failed(log: Log, match: re.Match[str]) -> None:
     log.note_deaths()
 
 
+@_on("srun: error", r"Exited with exit code")
+def _task_failed(log: Log, _: re.Match[str]) -> None:
+    log.ended_at[MOST_QUOTES:] = [log.quote.line]
+
+
 @_on("will restart worker group")
 def _restart(log: Log, _: re.Match[str]) -> None:
     log.begin_attempt()
@@ -279,5 +300,6 @@ def _out_of_memory(log: Log, _: re.Match[str]) -> None:
 
 @_on("CANCELLED AT", r"\*\*\* (JOB|STEP) .* CANCELLED AT")
 @_on("death signal")
+@_on("KeyboardInterrupt", r"KeyboardInterrupt$")
 def _from_outside(log: Log, _: re.Match[str]) -> None:
     log.remains.from_outside = log.remains.from_outside or log.quote

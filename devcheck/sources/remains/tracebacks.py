@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, field
 
 from ...frameworks.ownership import USER, owner_of
+from ...model.failures.transport import blames_peer
 from ...model.remains import Quote
 from ...protocol.values import Failure, Frame, Stack
 
@@ -46,6 +47,8 @@ class Traceback:
 
     def failure(self) -> Failure:
         earlier = self.cause.failure() if self.cause else None
+        if earlier and blames_peer(" ".join(self.message)):  # cleaning up after an error has met a closed connection
+            return earlier
         causes = (f"{earlier.type}: {earlier.message}", *earlier.causes) if earlier else ()
         frames, text = users(tuple(self.frames[::-1])), "\n".join([START, *self.lines])
         return Failure(self.type, "\n".join(self.message).strip(), frames, text, causes)
@@ -59,8 +62,8 @@ class Tracebacks:
         self._latest: dict[object, Traceback] = {}
         self._before: dict[object, str] = {}  # the last line that was not empty
 
-    def take(self, stream: object, rank: int | None, body: str, quote: Quote) -> Traceback | None:
-        """`body` follows torch's prefix, where there is a `rank`. Gives a traceback that begins a new chain."""
+    def take(self, stream: object, rank: int | None, body: str, quote: Quote) -> None:
+        """`body` follows torch's prefix, where there is a `rank`."""
         prefix, starts, _ = body.partition(START)
         latest, before = self._latest.get(stream), self._before.get(stream, "")
         if len(body) > 12:
@@ -68,9 +71,9 @@ class Tracebacks:
         if not starts or prefix.endswith("Original "):
             if latest and not latest.is_closed:
                 self._continue(latest, body[match.end() :] if (match := latest.prefix.match(body)) else body, quote)
-            return None
+            return
         if latest and not latest.is_closed and not latest.type and rank is None:  # two ranks print at once
-            return None
+            return
         spawned, is_chained = _SPAWNED.search(before), self.is_chained(stream, before)
         shape = re.compile(r"\d+".join(map(re.escape, re.split(r"\d+", prefix[:200]))))
         begun = Traceback(int(spawned[1]) if spawned else rank, bool(spawned) or rank is not None, shape)
@@ -78,17 +81,20 @@ class Tracebacks:
         if is_chained and latest and self.found and latest.type:
             begun.cause = latest if not (latest.cause and latest.cause.cause) else latest.cause.cause
             self.found[-50:] = [each for each in self.found[-50:] if each is not latest]
-        if not _HANDLED.search(before):
+        if not _HANDLED.search(before) and not (rank is not None and prefix.strip()):  # or a logger has printed it
             self.found.append(begun)
         if len(self.found) > 2 * MOST_KEPT:
             del self.found[:MOST_KEPT]
-        return None if is_chained else begun
 
     def is_chained(self, stream: object, before: str | None = None) -> bool:
         return any(each in (self._before.get(stream, "") if before is None else before) for each in _CHAINED)
 
     def _continue(self, traceback: Traceback, text: str, quote: Quote) -> None:
-        if traceback.type:
+        if traceback.type and traceback.message[0].startswith("Caught "):  # a worker's own traceback follows
+            traceback.frames += filter(None, [frame_in(text)])
+            if text.startswith(f"{traceback.type}: "):
+                traceback.message, traceback.quote = [text.partition(": ")[2]], quote
+        elif traceback.type:
             is_over = _LOGGED.match(text) or text.startswith(_CHAINED) or len(traceback.message) > MOST_MESSAGE_LINES
             traceback.is_closed = bool(is_over)
             traceback.message += [text] * (not is_over)
