@@ -75,7 +75,8 @@ class Dump(NamedTuple):
 
 def read_dump(name: str, rank: int, content: bytes) -> Dump:
     """Raises whatever a damaged file may."""
-    plain = _PlainUnpickler(io.BytesIO(content)).load() if content.startswith(b"\x80") else msgspec.json.decode(content)
+    buffered = io.BufferedReader(io.BytesIO(content), 1 << 20)  # without `peek`, unpickling is four times slower
+    plain = _PlainUnpickler(buffered).load() if content.startswith(b"\x80") else msgspec.json.decode(content)
     dump = msgspec.convert(plain, _Content, strict=False)
     numbers, last, first = {}, {}, None
     for at, entry in enumerate(dump.entries):

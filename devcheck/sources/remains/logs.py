@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 
 from ...model.remains import DEFAULT_GROUP, Exit, Pending, Progress, Quote, Raised, Remains
 from ...protocol.values import Failure, Frame
-from .tracebacks import START, Tracebacks, frame_in, users
+from .tracebacks import START, Traceback, Tracebacks, frame_in, users
 
 # A traceback without a rank has ended its process only if a launcher says so this soon, or if the log ends with it.
 NEAR_LINES, LAST_LINES = 60, 7
@@ -99,7 +99,11 @@ class Log:
         """torchrun ends with a summary, unless it restarts the ranks."""
         if self.has_summary or not self.failed_at or "exitcode" not in self.failed_at[-1].quote.text:
             return False
-        troubles = [*self.tracebacks.found[-1:], *self.remains.pending.values(), *self.unprefixed.values()]
+        troubles: list[Traceback | Pending] = [
+            *self.tracebacks.found[-1:],
+            *self.remains.pending.values(),
+            *self.unprefixed.values(),
+        ]
         line = self.failed_at[-1].quote.line
         return self.quote.line > line + NEAR_LINES and all(each.quote.line < line for each in troubles)
 
