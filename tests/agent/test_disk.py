@@ -11,6 +11,8 @@ from support import GATE, Running, forking_script, open_gate, script
 
 from devcheck.agent.writing.segments import MOST_BYTES
 
+pytestmark = pytest.mark.slow
+
 # Each call is new, and long enough to fill several segments quickly.
 NEW_CALLS = """
 def issue(count):
@@ -33,7 +35,6 @@ def test_ever_new_calls_stay_under_the_cap_and_a_later_hang_is_found():
     assert len(list(Path(".devcheck").rglob("*.[1-9]*.jsonl"))) == 2
 
 
-@pytest.mark.slow
 def test_the_cap_holds_while_devcheck_is_stopped_and_it_then_says_what_it_missed():
     body = "side = dist.new_group()\nprint('ready', flush=True)\ngate('go')\nissue(3000)\nprint('issued', flush=True)"
     forking_script(GATE + NEW_CALLS + body + FAULT)
@@ -49,7 +50,6 @@ def test_the_cap_holds_while_devcheck_is_stopped_and_it_then_says_what_it_missed
     assert while_stopped < 2 * 1.25 * MOST_BYTES and "deleted unread" in done.document["gaps"][0]
 
 
-@pytest.mark.slow
 def test_the_folders_of_long_jobs_on_two_nodes_are_merged_from_their_latest_records():
     joining = "rank = int(os.environ['RANK'])\n"
     joining += f"dist.init_process_group('gloo', 'file://{Path.cwd()}/store', rank=rank, world_size=2)\n"
@@ -71,7 +71,6 @@ def on_a_small_disk(size):
 
 
 @needs_mounts
-@pytest.mark.slow
 def test_on_a_small_disk_the_space_is_left_to_the_job():
     saving = "time.sleep(0.5)\ndist.barrier()\nrank or torch.save(torch.ones(450_000), 'small/last.pt')\nprint('saved')"
     forking_script("for size in range(4000):\n    dist.all_reduce(torch.ones(size))\n" + saving)

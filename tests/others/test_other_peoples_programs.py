@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 from support import script, torchrun, watch
 
+pytestmark = pytest.mark.slow
+
 VIRTUAL = ["--strict", "--virtual-gpus", "2"]
 NO_GPUS = {"CUDA_VISIBLE_DEVICES": ""}
 
@@ -15,8 +17,6 @@ def without_devcheck(*command):
     return subprocess.check_output(command, text=True, env={**os.environ, **NO_GPUS}, stderr=subprocess.DEVNULL)
 
 
-@pytest.mark.smoke
-@pytest.mark.slow
 def test_real_models_train_to_the_same_losses_as_without_devcheck():
     command = [*torchrun(), str(Path(__file__).with_name("real_models.py"))]
     done = watch(*command, options=VIRTUAL, timeout=600)
@@ -25,7 +25,6 @@ def test_real_models_train_to_the_same_losses_as_without_devcheck():
     assert len(plain) == 12 and watched == plain
 
 
-@pytest.mark.slow
 def test_accelerates_own_test_script_passes():
     folder = Path(importlib.util.find_spec("accelerate").origin).parent
     done = watch(
@@ -51,7 +50,6 @@ def test_the_rank_that_stops_a_transformers_trainer_is_not_the_one_that_goes_on(
     assert done.findings[0]["summary"] == "rank 1 runs another training step, and rank 0 never does"
 
 
-@pytest.mark.slow
 def test_lightnings_demos_train_to_the_same_weights_as_without_devcheck():
     script("""
         import lightning as L

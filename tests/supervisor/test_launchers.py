@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 from support import forking_script, script, torchrun, watch
 
+pytestmark = pytest.mark.slow
+
 HANG = """
 def main(rank=None):
     if rank is not None:

@@ -12,6 +12,8 @@ import psutil
 import pytest
 from support import ADDRESSES, GATE, Finished, Running, devcheck, marked_lines, open_gate, script
 
+pytestmark = pytest.mark.slow
+
 HANG = """
     if rank == 3:
         dist.all_reduce(torch.ones(1))  # <-
@@ -87,7 +89,6 @@ def test_one_devcheck_for_each_task_as_under_srun():
         assert done.status == 1 and "error[deadlock]: ranks 0-1 each wait in `recv()`" in done.stderr
 
 
-@pytest.mark.slow
 def test_a_restart_that_only_one_node_counts_is_one_job_and_both_nodes_go_on_seeing_it(namespaces, monkeypatch):
     """The node whose rank sleeps restarts for the other's sake, which its torchrun does not count."""
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "wire")
@@ -166,7 +167,6 @@ def test_another_node_leads_once_the_first_has_left():
 
 
 @pytest.mark.skipif(not shutil.which("strace"), reason="it needs strace")
-@pytest.mark.slow
 def test_a_healthy_job_is_gentle_on_the_shared_folder():
     tracing = ["strace", "--follow-forks", "--seccomp-bpf", "--trace=%file", "--output=calls-{rank}"]
     body = """

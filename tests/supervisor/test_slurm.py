@@ -12,7 +12,10 @@ import psutil
 import pytest
 from support import ADDRESSES, DEADLINE_S, GATE, marked_lines, script
 
-pytestmark = pytest.mark.skipif(not shutil.which("slurmctld"), reason="it needs slurmctld, slurmd, slurm-client, munge")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not shutil.which("slurmctld"), reason="it needs slurmctld, slurmd, slurm-client, munge"),
+]
 
 CONFIGURATION = """
 ClusterName=test

@@ -118,6 +118,7 @@ def test_fsdp2_is_compared_with_a_plain_baseline_and_a_metric_over_padding_diffe
     assert "hunter2" not in Path("result.json").read_text()
 
 
+@pytest.mark.slow
 def test_data_parallel_with_a_schedule_that_is_stepped_for_each_gpu():
     done = compare(
         """

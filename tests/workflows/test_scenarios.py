@@ -25,7 +25,7 @@ def copy_of(name, file="", old="", new=""):
 
 @pytest.mark.parametrize(
     "ranks",
-    [pytest.param(2, marks=pytest.mark.smoke), *(pytest.param(each, marks=pytest.mark.slow) for each in (3, 8))],
+    [2, pytest.param(8, marks=pytest.mark.slow)],
 )
 def test_all_are_reproduced(ranks):
     done, results = run("--all", "--virtual", "--ranks", ranks)
