@@ -1,8 +1,8 @@
-"""`devcheck run --all`, beside a torchrun for each of its 24 paths; and the reports on that run."""
+"""`devcheck run --all`, beside a torchrun for each of its 32 paths; and the reports on that run."""
 
 from measuring import PROGRAMS, interleaved, output, ratios, seconds, show, spread, torchrun
 
-PATHS = 24
+PATHS = 32
 
 
 def main() -> None:

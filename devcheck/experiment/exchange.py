@@ -11,6 +11,7 @@ import os
 import pickle
 import struct
 import threading
+import types
 from typing import Any
 
 import torch
@@ -50,8 +51,8 @@ def rank() -> int:
     return environment.rank_in(os.environ) or 0
 
 
-def _tensor(data: bytes, dtype: torch.dtype, shape: tuple[int, ...], is_cuda: bool) -> Any:
-    flat = torch.frombuffer(bytearray(data), dtype=dtype) if data else torch.empty(0, dtype=dtype, device="cpu")
+def _tensor(data: bytearray, dtype: torch.dtype, shape: tuple[int, ...], is_cuda: bool) -> Any:
+    flat = torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype, device="cpu")
     return flat.view(shape).cuda() if is_cuda else flat.view(shape)
 
 
@@ -61,18 +62,22 @@ class _Pickler(pickle.Pickler):
         if type(value) not in (torch.Tensor, torch.nn.Parameter) or value.layout is not torch.strided:
             return NotImplemented
         dense = value.detach().cpu().resolve_conj().contiguous()
-        return _tensor, (
-            ctypes.string_at(dense.data_ptr(), dense.nbytes),
-            value.dtype,
-            tuple(value.shape),
-            value.is_cuda,
-        )
+        memory: Any = (ctypes.c_char * dense.nbytes).from_address(dense.data_ptr())
+        memory.owner = dense
+        data = pickle.PickleBuffer(memory) if dense.nbytes else bytearray()
+        return _tensor, (data, value.dtype, tuple(value.shape), value.is_cuda)
+
+
+def _parts(value: Any) -> list[memoryview]:
+    """A large tensor is one of them, and is not copied."""
+    parts: list[memoryview] = []
+    _Pickler(types.SimpleNamespace(write=lambda part: parts.append(memoryview(part).cast("B"))), 5).dump(value)
+    return parts
 
 
 def encoded(value: Any) -> bytes:
     """Equal for equal samples."""
-    _Pickler(buffer := io.BytesIO(), 4).dump(value)
-    return buffer.getvalue()
+    return b"".join(_parts(value))
 
 
 @functools.cache
@@ -81,11 +86,11 @@ def _file_of(pid: int) -> Any:
 
 
 def put(key: tuple, value: Any) -> None:
-    name, content = pickle.dumps(key), encoded(value)
+    name, parts = pickle.dumps(key), _parts(value)
     with _writing:
-        rest = memoryview(_LENGTHS.pack(len(name), len(content)) + name + content)
-        while rest:
-            rest = rest[_file_of(os.getpid()).write(rest) :]
+        for rest in (memoryview(_LENGTHS.pack(len(name), sum(map(len, parts))) + name), *parts):
+            while rest:
+                rest = rest[_file_of(os.getpid()).write(rest) :]
 
 
 def is_full() -> bool:

@@ -101,8 +101,12 @@ def _record_gradients(step: _Step) -> None:
     exchange.put(("step", progress.step), (*facts, inputs.of_step(), draws.unreplayed.of_step()))
 
 
+def _wide(tensor: Any) -> Any:
+    return tensor if tensor.element_size() >= 4 else tensor.float()
+
+
 def _measure(name: str, theirs: Any, own: Any) -> Measure:
-    theirs, own = theirs.flatten().double(), own.flatten().double()
+    theirs, own = _wide(theirs).flatten(), _wide(own).flatten()
     return Measure(name, *(repr(each.item()) for each in (theirs.norm(), own.norm(), (theirs - own).norm())))
 
 
@@ -124,7 +128,7 @@ def _measure_gradients(step: _Step) -> None:
             _end()
             return
         if theirs is not None or parameter.grad is not None:
-            zeros = torch.zeros(parameter.shape, device=parameter.device)
+            zeros = torch.zeros((), device=parameter.device).expand(parameter.shape)
             own = zeros if parameter.grad is None else weights.whole(parameter.grad)
             measures.append(_measure(name_of(parameter) or f"parameter {at}", zeros if theirs is None else theirs, own))
         if theirs is not None and parameter.grad is not None:
@@ -171,7 +175,7 @@ def _measure_updates(step: _Step) -> None:
     name_of, updates, buffers = weights.names(), [], []
     for at, (parameter, earlier) in enumerate(zip(step.parameters, step.before)):
         if (theirs := weights.take(("weight", progress.step, at), parameter)) is not None:
-            own, earlier = weights.whole(parameter).double(), earlier.double()
+            own, earlier = _wide(weights.whole(parameter)), _wide(earlier)
             # A change that is as small as the weight's own rounding says nothing.
             noise = repr((torch.finfo(parameter.dtype).eps * earlier.norm()).item())
             name = name_of(parameter) or f"parameter {at}"
