@@ -68,6 +68,7 @@ def test_an_exit_that_is_caught_is_none(ending):
     watch(*torchrun(), "train.py").assert_clean()
 
 
+@pytest.mark.slow
 def test_the_same_faults_read_the_same_under_other_names_and_without_their_source(tmp_path):
     names = ["peer-finishes", "peer-goes-on", "subgroup-skipped", "early-return", "operations-in-opposite-arms"]
     names += ["ddp-skipped-backward", "helper-called-by-one-rank", "evaluation-on-one-rank-between-epochs"]

@@ -136,6 +136,7 @@ def is_blamed(program, sites, lines):
     return bool(lines & {site.line for site in sites}) or (dropped_barrier and program.culprit in ranks)
 
 
+@pytest.mark.slow
 def test_generated_programs_as_real_processes(tmp_path):
     drawn = generated.some("DEVCHECK_REAL_EXAMPLES", 12)
     table = {

@@ -37,6 +37,7 @@ def test_every_code_is_explained_by_the_manuals_own_text():
     assert devcheck("explain", "deadlok").status == 2
 
 
+@pytest.mark.slow
 def test_each_failing_example_gets_its_code_and_each_fix_gets_none(tmp_path):
     table = {
         f"{code}.{kind}": Program(MODEL + example, backend="nccl", gpus=True, deadline=5 if code == "stall" else 60)

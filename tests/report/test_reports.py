@@ -165,6 +165,7 @@ def test_a_saved_run_opens_under_any_name_and_is_not_overwritten(encoding):
     assert devcheck("report", "from a colleague.txt").stdout == devcheck("report", SAVED / "watch").stdout != ""
 
 
+@pytest.mark.slow
 def test_huge_and_odd_results_are_compared_saved_and_reported():
     printed = {
         "beyond-floats": ("1" + "0" * 400, 10**400),
