@@ -6,7 +6,13 @@ from ..definition import Framework
 
 FRAMEWORK = Framework(
     packages=("numpy", "devcheck", "_pytest", "pluggy"),
-    harmless_threads=("multiprocessing.queues", "multiprocessing.resource_sharer", "filelock", "execnet"),
+    harmless_threads=(
+        "multiprocessing.queues",
+        "multiprocessing.resource_sharer",
+        "filelock",
+        "execnet",
+        "pytest_rerunfailures",
+    ),
     runners=(
         ("_pytest.main", "Session.perform_collect"),
         ("unittest.runner", "TextTestRunner.run"),
