@@ -97,8 +97,9 @@ class StopPolicy:
         others = {
             each for each in started_here if each.world not in (None, world) and not (each.is_over or each.has_left)
         }
-        may_go_on = world and (world in self.ended or others - plan.stuck or self._has_owner(world, stuck))
         is_new, now = world not in self.ended, time.monotonic()
+        # Ranks that were killed a moment ago no longer show who started them.
+        may_go_on = world and (not is_new or others - plan.stuck or self._has_owner(world, stuck))
         if self.stopped or (may_go_on and now < self.ended.setdefault(world, now) + RELEASE_S):
             self._watchdog.freeze(world)
             runners = self._runners(world.ranks.values() if world else ())

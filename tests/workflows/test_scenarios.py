@@ -25,7 +25,7 @@ def copy_of(name, file="", old="", new=""):
 
 @pytest.mark.parametrize(
     "ranks",
-    [2, pytest.param(8, marks=pytest.mark.slow)],
+    [2, pytest.param(3, marks=pytest.mark.slow), pytest.param(8, marks=pytest.mark.slow)],
 )
 def test_all_are_reproduced(ranks):
     done, results = run("--all", "--virtual", "--ranks", ranks)
