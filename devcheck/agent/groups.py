@@ -60,6 +60,8 @@ class Group:
     @contained
     def adopt(self, process_group: Any) -> None:
         """Only once torch has made the group is it known whether that is bound to a GPU."""
+        for prepare in hooks.group_made:
+            prepare(process_group)
         known[id(process_group)] = self
         if has_nccl(self.backend) and (backend := _nccl_of(process_group)) is not None:
             is_bound, self.engine = process_group.bound_device_id is not None, backend.name()

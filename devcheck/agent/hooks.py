@@ -13,6 +13,7 @@ E = TypeVar("E")
 
 # The life of the process.
 joining: list[Callable[[], None]] = []  # it calls `init_process_group`
+group_made: list[Callable[[Any], None]] = []  # with each `ProcessGroup` that is watched
 leaving: list[Callable[[], None]] = []  # it destroys the default group
 exiting: list[Callable[[], None]] = []
 explain_error: list[Callable[[BaseException, str], Misplaced | None]] = []  # with its message

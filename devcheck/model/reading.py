@@ -37,7 +37,7 @@ from ..protocol.processes import (
     VersionsRecord,
 )
 from ..protocol.state import State
-from ..protocol.training import PassRecord, ReplicaRecord, Sample, UnreadyRecord
+from ..protocol.training import PassEndRecord, PassRecord, ReplicaRecord, Sample, UnreadyRecord
 from ..protocol.values import CallSite, Signature
 from .failures.transport import blames_peer
 from .job import Job
@@ -203,6 +203,9 @@ class Reader:
                         sequence.break_at(min(map(sequence.count, sequence.members)) - 1)
             case UnreadyRecord():
                 trouble.unready = record
+                self.job.scripts.mention(record.frames)
+            case PassEndRecord():
+                trace.pass_end = record
                 self.job.scripts.mention(record.frames)
             case PassRecord():
                 for sequence, own in trace.sequences.values():

@@ -12,7 +12,7 @@ from ..protocol import environment
 from ..protocol.collectives import MEETING
 from ..protocol.processes import ProcessRecord
 from ..protocol.state import Launch, State
-from ..protocol.training import UnreadyRecord
+from ..protocol.training import PassEndRecord, UnreadyRecord
 from ..protocol.values import CallSite, Failure, OpId
 from .matching import REAL_NCCL, Call
 from .processes import Ending, GpuUse, Role
@@ -126,6 +126,7 @@ class Trace:
     history: deque[OpSequence | None] = field(default_factory=lambda: deque(maxlen=KEPT_HISTORY))  # None: refused
     last_call: Call | None = None
     joined_at: float | None = None  # its present world
+    pass_end: PassEndRecord | None = None  # its latest
     has_unread: bool = False  # some of its records were deleted before they were read
 
 

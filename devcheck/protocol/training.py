@@ -18,6 +18,15 @@ class PassRecord(Record, kind="pass"):
 
 
 @dataclass
+class PassEndRecord(Record, kind="pass-end"):
+    """The process has left such a pass, in which it trained."""
+
+    number: int  # among those
+    batches: int
+    frames: Stack
+
+
+@dataclass
 class ReplicaRecord(Record, kind="replica", is_lasting=True):
     """A model is trained data-parallel."""
 

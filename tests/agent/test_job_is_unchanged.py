@@ -120,3 +120,19 @@ def test_descriptors_that_the_program_closes_and_reuses_get_no_records():
     done = watch("python", "train.py")
     done.assert_clean()
     assert Path("results").read_text() == "" and done.document["collectives"] == 1
+
+
+def test_a_signal_handler_and_the_backend_can_make_tensors_within_a_repeated_collective():
+    script("""
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        made, data, parts = [], torch.ones(4), [torch.zeros(4)]
+        signal.signal(signal.SIGALRM, lambda *_: made.append(len(torch.empty(1))))
+        signal.setitimer(signal.ITIMER_REAL, 0.0005, 0.0005)
+        while len(made) < 4000:
+            dist.all_reduce(data), dist.all_gather(parts, data)
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        print(parts[0].sum().item())
+    """)
+    done = watch("python", "train.py")
+    done.assert_clean()
+    assert done.stdout == "4.0\n"

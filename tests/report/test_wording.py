@@ -1,5 +1,6 @@
 """A finding speaks in the user's terms."""
 
+import pytest
 from support import forking_script, script, watch
 
 
@@ -72,3 +73,25 @@ def test_a_rank_that_its_parent_kills_is_not_put_down_to_memory():
     """)
     (finding,) = watch("python", "train.py").findings
     assert finding["summary"] == "rank 1 was killed by its own job" and "out-of-memory" not in finding["help"]
+
+
+@pytest.mark.parametrize(
+    ("size", "leaving", "line"),
+    [("8", "rank == 1 and at == 2", "break"), ("8 - 5 * rank", "False", "for at, batch")],
+    ids=["breaks", "runs-out"],
+)
+def test_a_hang_in_training_shows_where_the_other_rank_left_the_loop(size, leaving, line):
+    forking_script(f"""
+        model = DDP(nn.Linear(2, 2))
+        for epoch in range(2):
+            for at, batch in enumerate(torch.utils.data.DataLoader(torch.randn({size} if epoch else 8, 2) + rank)):
+                model(batch).sum().backward()
+                if epoch and {leaving}:
+                    break
+            list(torch.utils.data.DataLoader(range(5)))
+        dist.barrier()
+    """)
+    (finding,) = watch("python", "train.py").findings
+    site = finding["sites"][-1]
+    assert (site["ranks"], site["label"]) == ([1], "left the loop here, after 3 batches")
+    assert site["source"][0][1].strip().startswith(line)

@@ -24,6 +24,7 @@ def skipped_finding(extra: Side, others: list[Side], notes: list[str], scripts: 
         scripts.site(side.ranks, side.frames, f"went on to {wording.activity(side.call, side.group)}")
         for side in others[:MOST_SIDES]
     ]
+    sites += _left_loop(extra, skipping, scripts)
     blamed = wording.minority({**dict.fromkeys(skipping, False), **dict.fromkeys(extra.ranks, True)})
     return _missing(summary, extra, skipping[0], tests, sites, notes, blamed)
 
@@ -47,6 +48,19 @@ def _progress(group: Group | None) -> list[str]:
         if len(sides) > 1:
             return [", ".join(f"{wording.ranks(ranks)} {verb} {wording.count(count, noun)}" for ranks, count in sides)]
     return []
+
+
+def _left_loop(side: Side, absent: list[int], scripts: Scripts) -> list[Site]:
+    """Where the absent ranks left the pass over their data that this side is still in."""
+    ranks = side.group.world.ranks if side.group else {}
+    ends = {rank: end for rank in [*side.ranks, *absent] if rank in ranks and (end := ranks[rank].trace.pass_end)}
+    passes = max((ends[rank].number for rank in side.ranks if rank in ends), default=0)
+    ahead = {rank: end for rank, end in ends.items() if end.number == passes + 1 and end.frames}
+    folded = wording.fold(ahead, lambda end: (end.frames, end.batches)) if ahead and side.is_known_to(absent[0]) else []
+    return [
+        scripts.site(ranks, end.frames, f"left the loop here, after {wording.count(end.batches, 'batch')}")
+        for ranks, end in folded[:MOST_SIDES]
+    ]
 
 
 def _guarded_sites(side: Side, tests: list[Branch], scripts: Scripts) -> list[Site]:
@@ -82,6 +96,7 @@ def abandoned_finding(
     sites = _guarded_sites(side, tests, scripts)
     sites += [scripts.site(each.ranks, each.frames) for each in sides[:-1][:MOST_SIDES]]
     sites += [scripts.site(ranks, *where) for ranks, where in wording.fold(gone, lambda where: where)[:MOST_SIDES]]
+    sites += _left_loop(side, list(gone), scripts)
     blamed = waiting if len(waiting) < len(gone) else list(gone)
     return _missing(summary, side, first_gone, tests, sites, notes, blamed)
 

@@ -86,7 +86,7 @@ def _crash(deaths: list[Death], waiters: list[int], scripts: Scripts) -> Finding
         help = next((remedy for phrase, remedy in _REMEDIES.items() if phrase in first.failure.traceback), help)
         if lacks_gpu(first.failure):
             help = "this needs more GPUs than it found: run it on the CPU with `devcheck watch --virtual-gpus N -- …`"
-        notes = [f"it follows {cause.splitlines()[0]}" for cause in first.failure.causes[-1:]]
+        notes = [f"it follows {cause.splitlines()[0].removesuffix(': ')}" for cause in first.failure.causes[-1:]]
         frames, label = first.failure.frames, f"raised {first.failure.type}"
     else:
         how, help = _ending(first.status)

@@ -85,6 +85,10 @@ FRAMEWORK = Framework(
             "a forked process cannot use its parent's GPU: keep the data set and `collate_fn` on the CPU, or set "
             "`num_workers=0`, or start the workers with `spawn`"
         ),
+        "DataLoader worker (pid(s)": (
+            "set `num_workers=0` to see the worker's own error. From Python 3.14 on each worker imports your script "
+            'again, so its code must be under `if __name__ == "__main__":`'
+        ),
         **dict.fromkeys(
             ("'DistributedDataParallel' object has no attribute", "'DataParallel' object has no attribute"),
             "the wrapper hides the model's own attributes: use `model.module`, or `accelerator.unwrap_model(model)`",

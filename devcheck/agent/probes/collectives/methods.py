@@ -1,8 +1,8 @@
 """`ProcessGroup`'s methods, which tie each Work to its operations, and the short path of a repeated call.
 
 A Python kernel costs as much as the collective's own launch. So once a call has been through the dispatcher, an equal
-one from the same place is recorded here and handed straight to the backend, as the operator would. That happens only
-while nothing else could be looking at the operator: no profiler, mode, hook or tensor subclass.
+one from the same place is recorded here, and goes past the kernel. That happens only while nothing else could be
+looking at the operator: no profiler, mode or tensor subclass.
 """
 
 from __future__ import annotations
@@ -24,13 +24,13 @@ from ...devices import Devices
 from ...patching import before, hide_own_frames, release, wrap
 from ...threads import ThreadState
 from ...writing.journal import contained
-from . import waits
+from . import bypass, waits
 from .calls import MOST_CALLS, Batch, Call
 from .operators import flat
 
 PREFIXES = ("all", "_allgather", "_reduce", "reduce", "barrier", "broadcast", "gather", "scatter", "send", "recv")
-# Up to this release of torch, the operators behind these do nothing but call the backend's method of the same name.
-FORWARDED_UNTIL = (2, 14)
+# Up to torch 2.14, the operators behind these only call the backend's method of the same name, unless a hook is set.
+_IS_FORWARDED = release() <= (2, 14)
 _ON_LISTS = ["allreduce", "broadcast", "reduce", "send", "recv", "allgather", "reduce_scatter", "alltoall"]
 _ON_TENSORS = ["_allgather_base", "all_gather_single", "_reduce_scatter_base", "reduce_scatter_single"]
 _ON_TENSORS += ["alltoall_base", "all_to_all_single"]
@@ -53,7 +53,7 @@ _hooked: list[bool] = []
 
 class Repeat(NamedTuple):
     call: Call
-    method: Callable[..., Any]  # the backend's
+    method: Callable[..., Any]  # which takes the arguments after the group
     reduces_by_hand: bool
     in_reducer: bool
 
@@ -63,12 +63,14 @@ def names() -> list[str]:
 
 
 def install(devices: Devices) -> None:
-    is_short = release() <= FORWARDED_UNTIL and not devices.is_virtual
     for name in names():
-        setattr(dist.ProcessGroup, name, _issuing(name, is_short and name in _ON_LISTS + _ON_TENSORS))
+        setattr(dist.ProcessGroup, name, _issuing(name, not devices.is_virtual and name in _ON_LISTS + _ON_TENSORS))
     hide_from_compiler(dist.ProcessGroup.allreduce)  # all of them share its code
     wrap(dist.ProcessGroup, "_start_coalescing", _start_batch)
     wrap(dist.ProcessGroup, "_end_coalescing", _end_batch)
+    if not _IS_FORWARDED:
+        hooks.group_made.extend([bypass.prepare] * (not devices.is_virtual))
+        return
     for name in ("register_pre_hook", "register_post_hook"):
         before(dist.ProcessGroup, name, _notice_hook)
     for name in ("NanCheckHook", "FlightRecorderHook"):
@@ -97,7 +99,7 @@ def _issuing(name: str, is_short: bool) -> Callable[..., Any]:
                 finally:
                     state.issued, state.options = outer
                 if key and len(op_ids) == 1:
-                    _remember(name, key, state.last_call, args)
+                    _remember(original, name, key, state.last_call, args)
         except BaseException as error:
             hide_own_frames(error)
             raise
@@ -166,19 +168,24 @@ _SETTINGS: dict[type, Callable[[Any], tuple]] = {
 
 
 @contained
-def _remember(name: str, key: tuple, call: Call, args: tuple) -> None:
+def _remember(original: Callable[..., Any], name: str, key: tuple, call: Call, args: tuple) -> None:
     group, first, last = args[0], args[1], args[-1]
     # The backend's method has only the form with options, and with lists where the operator has them.
     has_form = (type(first) is list) == (name in _ON_LISTS) and (type(last) is int) == (name in ("send", "recv"))
     if type(group) is not dist.ProcessGroup or len(args) < 3 or not has_form or key[0].has_subject:
         return
-    with torch._C.DisableTorchFunction():
-        backend = group._get_backend(flat(first)[0].device)
-    if type(backend).__name__ in ("ProcessGroupNCCL", "ProcessGroupGloo") and hasattr(backend, name):
+    method = _backends_method(group, name, first) if _IS_FORWARDED else functools.partial(bypass.call, original, group)
+    if method:
         repeats, in_reducer = call.group.repeats, key[0].in_reducer
         if len(repeats) >= MOST_CALLS:
             repeats.clear()
-        repeats[key] = Repeat(call, getattr(backend, name), name == "allreduce" and not in_reducer, in_reducer)
+        repeats[key] = Repeat(call, method, name == "allreduce" and not in_reducer, in_reducer)
+
+
+def _backends_method(group: Any, name: str, tensors: Any) -> Callable[..., Any] | None:
+    with torch._C.DisableTorchFunction():
+        backend = group._get_backend(flat(tensors)[0].device)
+    return getattr(backend, name, None) if type(backend).__name__ in ("ProcessGroupNCCL", "ProcessGroupGloo") else None
 
 
 def _start_batch(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
