@@ -45,7 +45,8 @@ def _notice_backward(*_: Any, **__: Any) -> None:
 
 @contextlib.contextmanager
 def _plainly() -> Iterator[None]:
-    with torch.no_grad(), torch._C._DisableAutocast():
+    """Beneath torch functions a virtual GPU's tensor is on the CPU, and need not be copied to get there."""
+    with torch.no_grad(), torch._C._DisableAutocast(), torch._C.DisableTorchFunction():
         yield
 
 
@@ -74,8 +75,9 @@ def _with_gradients(step: _Step) -> None:
     if last_step.is_past(step.optimizer) or (exchange.IS_BASELINE and not exchange.has(("ended", progress.step))):
         _end()
         return
+    gradients = [each.grad for each in step.parameters]  # on virtual GPUs, this gives them their device
     with _plainly():
-        (_measure_gradients if exchange.IS_BASELINE else _record_gradients)(step)
+        (_measure_gradients if exchange.IS_BASELINE else _record_gradients)(step, gradients)
 
 
 def _end() -> None:
@@ -93,10 +95,10 @@ def _fingerprints() -> dict[tuple, float]:
     return {key: each.detach().double().abs().sum().item() for key, each in plain} if not progress.step else {}
 
 
-def _record_gradients(step: _Step) -> None:
+def _record_gradients(step: _Step, gradients: list[Any]) -> None:
     exchange.put(("rank",), exchange.rank())
-    for at, parameter in enumerate(step.parameters):
-        weights.give(("gradient", progress.step, at), parameter.grad, parameter)
+    for at, (parameter, gradient) in enumerate(zip(step.parameters, gradients)):
+        weights.give(("gradient", progress.step, at), gradient, parameter)
     facts = _rates(step.optimizer), len(step.parameters), bool(inputs.is_narrow), _fingerprints()
     exchange.put(("step", progress.step), (*facts, inputs.of_step(), draws.unreplayed.of_step()))
 
@@ -110,7 +112,7 @@ def _measure(name: str, theirs: Any, own: Any) -> Measure:
     return Measure(name, *(repr(each.item()) for each in (theirs.norm(), own.norm(), (theirs - own).norm())))
 
 
-def _measure_gradients(step: _Step) -> None:
+def _measure_gradients(step: _Step, gradients: list[Any]) -> None:
     rates, counts, is_narrow, fingerprints, given, drawn = zip(*exchange.get(("step", progress.step)))
     if counts[0] != len(step.parameters) or len(rates[0]) != len(step.optimizer.param_groups):
         exchange.say("parameters")
@@ -121,18 +123,18 @@ def _measure_gradients(step: _Step) -> None:
     if set(map(tuple, drawn)) != {tuple(draws.unreplayed.of_step())}:
         exchange.say("draw", "Python's or NumPy's generator in the training loop")
     name_of, measures = weights.names(), []
-    for at, parameter in enumerate(step.parameters):
+    for at, (parameter, gradient) in enumerate(zip(step.parameters, gradients)):
         theirs = weights.take(key := ("gradient", progress.step, at), parameter)
         if theirs is None and exchange.has(key):
             exchange.say("parameters")
             _end()
             return
-        if theirs is not None or parameter.grad is not None:
+        if theirs is not None or gradient is not None:
             zeros = torch.zeros((), device=parameter.device).expand(parameter.shape)
-            own = zeros if parameter.grad is None else weights.whole(parameter.grad)
+            own = zeros if gradient is None else weights.whole(gradient)
             measures.append(_measure(name_of(parameter) or f"parameter {at}", zeros if theirs is None else theirs, own))
-        if theirs is not None and parameter.grad is not None:
-            weights.overwrite(parameter.grad, theirs)
+        if theirs is not None and gradient is not None:
+            weights.overwrite(gradient, theirs)
     step.record = ComparedRecord(progress.step, step.number, stacks.user_stack(), _backward_at[0], measures)
     step.record.rates, step.record.own_rates = rates[0], _rates(step.optimizer)
     step.record.is_narrow = any(is_narrow) or bool(inputs.is_narrow)
@@ -179,8 +181,9 @@ def _measure_updates(step: _Step) -> None:
             # A change that is as small as the weight's own rounding says nothing.
             noise = repr((torch.finfo(parameter.dtype).eps * earlier.norm()).item())
             name = name_of(parameter) or f"parameter {at}"
-            updates.append(_measure(name, theirs - earlier, own - earlier)._replace(noise=noise))
+            own_change = own - earlier
             weights.overwrite(parameter, theirs)
+            updates.append(_measure(name, _wide(theirs).sub_(earlier), own_change)._replace(noise=noise))
     for key, buffer in weights.each_of("_buffers"):
         if (theirs := weights.take(("buffer", progress.step, *key), buffer)) is not None:
             # A queue of samples may hold them in another order.

@@ -49,8 +49,8 @@ def is_whole(tensor: Any) -> bool:
 
 def whole(tensor: Any) -> Any:
     """Every rank must ask, as a DTensor gathers its shards."""
-    tensor = tensor.detach()
-    tensor = tensor.full_tensor() if _is_dtensor(tensor) else tensor
+    with torch._C._EnableTorchFunction():  # which a virtual GPU's collectives need
+        tensor = tensor.detach().full_tensor() if _is_dtensor(tensor) else tensor.detach()
     return tensor.to_dense() if tensor.is_sparse else tensor
 
 

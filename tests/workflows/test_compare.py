@@ -137,6 +137,23 @@ def test_data_parallel_with_a_schedule_that_is_stepped_for_each_gpu():
     assert done.findings[0]["quantity"] == "learning-rate" and "2 times too fast" in done.findings[0]["notes"][0]
 
 
+@pytest.mark.slow
+def test_under_tensor_parallelism_only_the_gradient_that_is_summed_twice_differs():
+    done = compare("""
+        from torch.distributed.tensor import init_device_mesh, parallel
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 8)).cuda()
+        plan = {"1": parallel.ColwiseParallel(), "3": parallel.RowwiseParallel()}
+        parallel.parallelize_module(model, init_device_mesh("cuda", (ranks,)), plan)
+        optimizer = torch.optim.AdamW(model.parameters(), foreach=False)
+        for x in DataLoader(torch.randn(16, 8), 4, shuffle=True):
+            model(x.cuda()).square().mean().backward()
+            dist.all_reduce(model[0].weight.grad)
+            optimizer.step(), optimizer.zero_grad()
+    """)
+    assert done.findings[0]["summary"] == "at step 1, the gradients of `0.weight` are 2 times those of one process"
+
+
 def test_bad_input_is_refused_before_anything_runs():
     assert "--baseline" in devcheck("compare", "--baseline", "python 'a", "--", "true").stderr
     assert devcheck("compare", "--", "no-such-program").status == 2
