@@ -66,5 +66,7 @@ class Remains:
     root_causes: set[int] = field(default_factory=set)  # as torchrun sees them
     network: dict[str, Quote] = field(default_factory=dict)  # NCCL's complaints, by host
     stuck_watchdogs: list[Quote] = field(default_factory=list)
+    unclear: list[Quote] = field(default_factory=list)  # a launcher's own errors, and others that may have been fatal
+    out_of_memory: Quote | None = None  # on a host, as Slurm says
     from_outside: Quote | None = None  # a scheduler or a user has ended it
     notices: list[str] = field(default_factory=list)

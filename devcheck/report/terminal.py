@@ -62,7 +62,8 @@ class Terminal:
             self._print(Text("\n").join(map(diagnostic.render_site, outcome.stacks)))
         if outcome.findings and not outcome.stopped and not attached:  # the job's own output may have buried it
             self._print(Text.assemble(("devcheck: ", "bold"), diagnostic.render(outcome.findings[0])))
-        self.say(f"{summary.ending(outcome)}; {summary.coverage(outcome)}" + f"; saved in {saved}" * bool(saved))
+        coverage = summary.coverage(outcome) if outcome.ranks or not attached else ""  # a log may name no rank
+        self.say("; ".join(filter(None, [summary.ending(outcome), coverage, saved and f"saved in {saved}"])))
 
     def conclude_comparison(self, outcome: Outcome, comparison: Comparison, saved: str) -> None:
         for notice in outcome.notices:

@@ -86,6 +86,19 @@ LOGS = {
         "launch.py] exits with return code = -11\n" + ON + THREE,
         [("rank-crash", [])],
     ),
+    "an error that a library handles, at the very end": (ON + crash("").replace("a.py", "/lib/python3.12/a.py"), []),
+    "an error in a box": (
+        "╭── Traceback (most recent call last) ──╮\n│ a.py:1 in f   │\n╰──╯\nKeyError: 1\n",
+        [("rank-crash", [])],
+    ),
+    "a long message under Hydra": ("Error executing job with overrides: []\n" + crash("") + ON, [("rank-crash", [])]),
+    "Ray's word of a rank that timed out": (timeout(0) + crash("", "ray.exceptions.ActorDiedError: it died"), UNKNOWN),
+    "two ranks that exit alike": (
+        FAILED
+        + "Failures:\n"
+        + "".join(f"rank  : {at} (local_rank: {at})\nexitcode  : 16 (pid: 9)\n" for at in (6, 1)),
+        [("rank-crash", [1, 6])],
+    ),
     "an error at exit": (ON + "Exception ignored in: <function f>\n" + crash(""), []),
     "a restart that succeeds": (crash("[rank0]: ") + FAILED + ON, []),
     "a restart that fails": (crash("[rank0]: ") + FAILED + ON + SIZE + THREE + ENDED, [("collective-timeout", [2])]),
@@ -106,6 +119,20 @@ LOGS = {
 def test_only_what_a_log_supports_is_claimed(name):
     Path("job.log").write_text(LOGS[name][0])
     assert found("job.log") == LOGS[name][1]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        crash("", "RendezvousConnectionError: no store").replace("a.py", "torch/distributed/launcher/api.py"),
+        crash("").replace("in f", "in <module>") + ON[: len(ON) // 5],
+    ],
+    ids=["a launcher's own", "one that reached the top"],
+)
+def test_an_error_that_may_have_ended_the_job_keeps_it_from_being_called_clean(text):
+    Path("job.log").write_text(text)
+    outcome = outcome_of(read_remains([Path("job.log")]))
+    assert not outcome.findings and "may have ended the job" in outcome.gaps[0]
 
 
 def write_dumps(*courses, dumps=pickle.dumps):

@@ -10,6 +10,7 @@ from ...model.remains import Exit, Raised, Remains
 from ...model.scripts import Scripts
 from ...model.world import Process
 from ...protocol.processes import ProcessRecord
+from .. import wording
 from ..devices import placement  # noqa: F401  # these two register causes of crashes
 from ..failures.crashes import by_cause
 from ..findings import Finding
@@ -19,6 +20,7 @@ from .quoting import quoted
 _OF_THE_END = re.compile(
     r"^(KeyboardInterrupt|SystemExit|SignalException|ChildFailedError|CalledProcessError|Process(Raised|Exited)Exception)"
     r"|killed by signal: Terminated|inconsistent 0 params|Detected mismatch between|^SIGTERMException"
+    r"|^(ActorDied|RayActor|WorkerCrashed)Error"
 )
 _OF_THE_BACKEND = re.compile(r"^(RuntimeError|Dist\w+): ")
 _REMOTE = re.compile(r"remote process exited|ncclSystemError|unhandled system error|Broken pipe")
@@ -74,9 +76,17 @@ def crashes(remains: Remains, scripts: Scripts) -> list[Finding]:
     waiters = sorted(remains.pending.keys() - {each.rank for each in causes})
     findings = []
     for conclusion in by_cause(deaths, waiters, scripts):
-        finding = conclusion.finding
-        finding.notes += quoted([quotes[conclusion.death.process]] if conclusion.death else [])
+        finding, first = conclusion.finding, conclusion.death or deaths[0]
+        finding.notes += quoted([quotes[first.process]])
+        # A launcher's summary does not show which of these was first.
+        alike = {each.process.rank or 0 for each in deaths if not each.failure and each.status == first.status}
+        if others := alike - {*finding.blamed, _UNKNOWN}:
+            finding.notes.append(f"{wording.ranks(others)} ended in the same way")
+            finding.blamed = sorted(alike)
         finding.summary = finding.summary.replace(f"rank {_UNKNOWN}", "a rank")
+        finding.notes += quoted(filter(None, [remains.out_of_memory])) * (
+            quotes[first.process] != remains.out_of_memory
+        )
         for ranks in (finding.blamed, *(site.ranks for site in finding.sites)):
             ranks[:] = [each for each in ranks if each != _UNKNOWN]
         finding.sites = [site for site in finding.sites if site.file]

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from ...model.remains import Quote
 
 MOST_QUOTES, MOST_COLUMNS = 3, 240
-_HEAD = re.compile(r"^\s*(\d+: )?(\[[EWF][\d :.]* ?\w+\.cpp:\d+\] )?")
+_HEAD = re.compile(r"^\s*\d+: |\[[EWF][\d :.]* ?\w+\.cpp:\d+\] ")
 
 
 def quoted(quotes: Iterable[Quote]) -> list[str]:

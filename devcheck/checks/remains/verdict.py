@@ -17,7 +17,8 @@ def outcome_of(remains: Remains) -> Outcome:
     findings, states = _findings(remains, Scripts()), _states(remains)
     ranks = [rank for rank, state in states.items() if state != _UNKNOWN]
     outcome = Outcome(findings=findings[:MOST_FINDINGS], notices=remains.notices, ranks=len(ranks))
-    if findings and findings[0].blamed and (misled := remains.root_causes - set(findings[0].blamed)):
+    waiters = remains.pending.keys() | {each.rank for each in remains.raised if deaths.is_lost_connection(each)}
+    if findings and findings[0].blamed and (misled := remains.root_causes & waiters - set(findings[0].blamed)):
         findings[0].notes.append(f'the launcher\'s "Root Cause" names {wording.ranks(misled)}, which is only fallout')
     if remains.dumped and (missing := set(range(remains.size or 0)) - remains.dumped):
         outcome.notices.append(f"there is no dump of {wording.ranks(missing)}")
@@ -75,6 +76,7 @@ def _unexplained(remains: Remains) -> list[str]:
         ),
         "the job failed, and the input does not show why": [each.quote for each in remains.raised]
         + [each.quote for each in remains.exits],
+        "this error may have ended the job, and no rank is seen to fail": remains.unclear[::-1],
     }
     told = [f"{text} ({quoted([quotes[0]])[0]})" for text, quotes in signs.items() if quotes]
     return [told[0], waits.NEXT_RUN] if told else []

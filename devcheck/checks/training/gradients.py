@@ -1,5 +1,6 @@
 """`stale-optimizer` and `unused-parameter`: gradients and the parameters that should get them do not meet."""
 
+import re
 from collections.abc import Iterator, Sequence
 
 from ...model.failures.deaths import Death
@@ -13,6 +14,7 @@ from ..registry import Stage, check, crash_cause
 STALE_OPTIMIZER, UNUSED_PARAMETER = Code("stale-optimizer", "warning"), Code("unused-parameter", "error")
 # DDP's own words, and Lightning's for the first.
 _UNUSED, _TWICE = "parameters that were not used in producing", "Expected to mark a variable ready only once"
+_LISTED = re.compile(r"Parameters which did not receive grad for rank \d+: ((?:\S+,\s+)*\S+)")  # in its debug mode
 
 
 def _listed(names: Sequence[str], count: int = 0) -> str:
@@ -40,7 +42,8 @@ def unready_parameters(deaths: list[Death], scripts: Scripts) -> Finding | None:
     is_twice, ranks = _TWICE in said, [death.process.assigned_rank or 0 for death in deaths]
     record = first.process.trouble.unready
     record = record if record and record.is_twice == is_twice else None
-    names = _listed(record.names, record.count) if record else "a parameter"
+    listed = re.findall(r"[^\s,]+", told[1]) if (told := _LISTED.search(said)) else []
+    names = _listed(record.names, record.count) if record else _listed(listed[:3], len(listed)) or "a parameter"
     sites = [scripts.site(ranks, first.failure.frames, "DDP raised its error here")]
     if record and record.frames:
         sites.insert(is_twice, scripts.site(ranks, record.frames, f"made `{record.names[0]}`"))

@@ -85,6 +85,9 @@ FRAMEWORK = Framework(
             "a forked process cannot use its parent's GPU: keep the data set and `collate_fn` on the CPU, or set "
             "`num_workers=0`, or start the workers with `spawn`"
         ),
+        "CUDA kernel errors might be asynchronously reported": (
+            "the kernel that failed may come from an earlier line: run with `CUDA_LAUNCH_BLOCKING=1` to see which"
+        ),
         "DataLoader worker (pid(s)": (
             "set `num_workers=0` to see the worker's own error. From Python 3.14 on each worker imports your script "
             'again, so its code must be under `if __name__ == "__main__":`'

@@ -4,9 +4,10 @@ import re
 import signal
 from collections.abc import Callable, Iterable
 
+from ...checks import wording
 from ...model.remains import DEFAULT_GROUP, Exit, Pending, Progress, Quote, Raised, Remains
 from ...protocol.values import Failure, Frame
-from .tracebacks import START, Traceback, Tracebacks, frame_in, users
+from .tracebacks import RELAYING, START, Traceback, Tracebacks, frame_in, users
 
 # A traceback without a rank has ended its process only if a launcher says so this soon, or if the log ends with it.
 NEAR_LINES, LAST_LINES = 60, 7
@@ -72,7 +73,8 @@ class Log:
         return self._finish()
 
     def _take(self, number: int, rank: int | None, body: str) -> None:
-        self.rank, self.quote = self._own_rank if rank is None else rank, Quote(self._name, number, body[:2000])
+        self.rank = self._own_rank if rank is None else rank
+        self.quote = Quote(self._name, number, f"[rank{rank}]: " * (rank is not None) + body[:2000])
         if rank in self._dead and self._fails_anew(rank, body):
             self.begin_attempt()
         stream = tuple(_STREAM.findall(body, 0, 200)) if rank is None else rank
@@ -107,26 +109,36 @@ class Log:
         line = self.failed_at[-1].quote.line
         return self.quote.line > line + NEAR_LINES and all(each.quote.line < line for each in troubles)
 
+    def _is_fatal(self, traceback: Traceback) -> bool:
+        line, is_in_users_code = traceback.quote.line, bool(users(tuple(traceback.frames)))
+        if traceback.is_uncaught or not (traceback.reaches_top or is_in_users_code):
+            return traceback.is_uncaught
+        endings = [*self.ended_at, *(each.quote.line for each in [*self.failed_at, *self.remains.exits])]
+        ends_the_log = self.quote.line - line <= LAST_LINES * traceback.reaches_top
+        return ends_the_log or any(0 <= each - line < NEAR_LINES for each in endings)
+
     def _finish(self) -> Remains:
-        remains, last = self.remains, self.quote.line
+        remains = self.remains
         remains.pending = remains.pending or self.unprefixed
         remains.size = max(self.sizes) if len(self.sizes) == 1 else None
         if self._has_gone_on():
             notice = f"{self._name}:{self.failed_at[-1].quote.line}: a rank failed here, and the job went on"
             return Remains(remains.size, remains.heard, notices=[notice])
-        endings = [*self.ended_at, *(each.quote.line for each in [*self.failed_at, *remains.exits])]
-        for each in self.tracebacks.found:
-            is_fatal = each.is_uncaught or any(0 <= line - each.quote.line < NEAR_LINES for line in endings)
-            is_fatal |= last - each.quote.line <= LAST_LINES
-            if each.type and is_fatal and not each.is_of_a_launcher:
-                remains.raised.append(
-                    Raised(self._own_rank if each.rank is None else each.rank, each.failure(), each.quote)
-                )
+        for each in (each for each in self.tracebacks.found if each.type):
+            if each.is_of_a_launcher:
+                remains.unclear += [each.quote] * (each.type not in RELAYING)
+            elif self._is_fatal(each):
+                rank = self._own_rank if each.rank is None else each.rank
+                remains.raised.append(Raised(rank, each.failure(), each.quote))
+            elif each.reaches_top and self.quote.line - each.quote.line < NEAR_LINES:
+                remains.unclear.append(each.quote)
         remains.exits += [] if self.has_summary else self.failed_at
         if signalled := remains.from_outside:  # what follows is its doing
             remains.raised = [each for each in remains.raised if each.quote.line < signalled.line]
             remains.exits = [
-                each for each in remains.exits if each.quote.line < signalled.line or "oom" in each.quote.text
+                each
+                for each in remains.exits
+                if each.quote.line < signalled.line or each.quote is remains.out_of_memory
             ]
         remains.exits = [each._replace(frames=users(tuple(self.fatal_frames))) for each in remains.exits]
         remains.notices += [f"{self._name} has {self.attempts} attempts, and this is about the last"] * (
@@ -155,7 +167,7 @@ def _group_in(text: str) -> str:
 )
 def _timeout(log: Log, match: re.Match[str]) -> None:
     group_rank, number, operation, given, taken = match.groups()
-    payload = f"{given} elements" if given and not _VARIES_BY_RANK.search(operation) else ""
+    payload = wording.count(int(given), "element") if given and not _VARIES_BY_RANK.search(operation) else ""
     pending = Pending(log.quote, operation, int(number or 0), payload, _group_in(log.quote.text))
     if "ALLGATHER" in operation and given and int(given) > 0 and int(taken) % int(given) == 0:
         pending.group_size = int(taken) // int(given)
@@ -300,6 +312,7 @@ def _spawned_signal(log: Log, match: re.Match[str]) -> None:
 @_on("kill event", r"Detected \d+ oom[-_]kill event")
 def _out_of_memory(log: Log, _: re.Match[str]) -> None:
     log.remains.exits.append(Exit(None, -signal.SIGKILL, log.quote))
+    log.remains.out_of_memory = log.quote
 
 
 @_on("CANCELLED AT", r"\*\*\* (JOB|STEP) .* CANCELLED AT")

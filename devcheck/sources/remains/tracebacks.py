@@ -10,8 +10,12 @@ from ...protocol.values import Failure, Frame, Stack
 
 MOST_LINES, MOST_MESSAGE_LINES, MOST_KEPT = 400, 12, 5_000
 START = "Traceback (most recent call last):"
+RELAYING = ("ChildFailedError", "SignalException")  # how a launcher says that its job has ended
 
 _FRAME = re.compile(r'File "([^"]{1,500})", line (\d{1,9}),? in (\S{1,200})')
+_START = re.compile(r"(?P<boxed>╭─+ )?Traceback \(most recent call last\)(?(boxed) ─|:)")  # rich draws a box
+_BOXED_FRAME = re.compile(r" *(\S{1,500}\.py):(\d{1,9}) in (\S{1,200})$")
+_OUTERMOST = ("<module>", "_run_module_as_main", "_bootstrap")  # functions that nothing calls
 _EXCEPTION = re.compile(r"((?:\w[\w.]{0,200}\.|(?=[A-Z_]))\w{1,200})(?:: ?(.*)|$)")
 _CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
 _HANDLED = re.compile(r"Exception ignored|Exception in thread|--- Logging error")
@@ -21,7 +25,8 @@ _OF_A_LAUNCHER = re.compile(r"/distributed/(launcher|elastic/agent)/|/accelerate
 
 
 def frame_in(text: str) -> Frame | None:
-    return Frame(match[1], int(match[2]), match[3]) if 'File "' in text and (match := _FRAME.search(text)) else None
+    match = _FRAME.search(text) if 'File "' in text else _BOXED_FRAME.match(text)
+    return Frame(match[1], int(match[2]), match[3]) if match else None
 
 
 def users(frames: Stack) -> Stack:
@@ -33,6 +38,7 @@ class Traceback:
     rank: int | None
     is_uncaught: bool  # torch puts the rank before the lines of such a one
     prefix: re.Pattern[str]
+    is_boxed: bool = False
     cause: "Traceback | None" = None
     lines: list[str] = field(default_factory=list)
     frames: list[Frame] = field(default_factory=list)  # outermost first
@@ -43,7 +49,13 @@ class Traceback:
 
     @property
     def is_of_a_launcher(self) -> bool:
-        return self.rank is None and any(_OF_A_LAUNCHER.search(each.file) for each in self.frames)
+        is_launchers = self.type in RELAYING or any(_OF_A_LAUNCHER.search(each.file) for each in self.frames)
+        return self.rank is None and is_launchers
+
+    @property
+    def reaches_top(self) -> bool:
+        """One that is caught begins at the function that has caught it. A box may leave frames out."""
+        return self.is_boxed or any(each.function in _OUTERMOST for each in self.frames[:1])
 
     def failure(self) -> Failure:
         earlier = self.cause.failure() if self.cause else None
@@ -64,7 +76,8 @@ class Tracebacks:
 
     def take(self, stream: object, rank: int | None, body: str, quote: Quote) -> None:
         """`body` follows torch's prefix, where there is a `rank`."""
-        prefix, starts, _ = body.partition(START)
+        starts = _START.search(body, 0, 4000) if "Traceback" in body else None
+        prefix = body[: starts.start()] if starts else ""
         latest, before = self._latest.get(stream), self._before.get(stream, "")
         if len(body) > 12:
             self._before[stream] = body
@@ -76,7 +89,8 @@ class Tracebacks:
             return
         spawned, is_chained = _SPAWNED.search(before), self.is_chained(stream, before)
         shape = re.compile(r"\d+".join(map(re.escape, re.split(r"\d+", prefix[:200]))))
-        begun = Traceback(int(spawned[1]) if spawned else rank, bool(spawned) or rank is not None, shape)
+        is_uncaught = bool(spawned) or rank is not None or "Error executing job" in before  # as Hydra says
+        begun = Traceback(int(spawned[1]) if spawned else rank, is_uncaught, shape, bool(starts["boxed"]))
         self._latest[stream] = begun
         if is_chained and latest and self.found and latest.type:
             begun.cause = latest if not (latest.cause and latest.cause.cause) else latest.cause.cause
