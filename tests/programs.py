@@ -5,13 +5,16 @@ import itertools
 import json
 import textwrap
 from dataclasses import dataclass
+from pathlib import Path
 
 from support import PRELUDE, devcheck, marked_lines
 
+from devcheck.checks.remains.verdict import outcome_of
 from devcheck.checks.verdict import diagnose
 from devcheck.model.job import Job
 from devcheck.model.reading import Reader
 from devcheck.sources.journal import Journal
+from devcheck.sources.remains.inputs import read_remains
 
 
 @dataclass
@@ -73,7 +76,22 @@ def replayed_worlds(file):
     return worlds
 
 
+def assert_triage_agrees(outcome):
+    """The ranks' output may support less than `watch` has seen, and never something else."""
+    logs = {Path(f"rank_{rank}.log"): each["text"] for each in outcome["logs"] for rank in each["ranks"]}
+    for path, text in logs.items():
+        path.write_text("training\n" + text)
+    for found in outcome_of(read_remains(list(logs))).findings[:1] if logs else ():
+        assert outcome["findings"], found
+        seen = outcome["findings"][0]
+        # A log cannot tell a rank that is late from one that would never have come, nor see whose GPU a rank has taken.
+        weaker = "device-mismatch" if seen["code"] == "duplicate-device" else "collective-timeout"
+        assert found.code in (seen["code"], weaker), (found, seen)
+        assert set(found.blamed) <= set(seen["blamed"] or found.blamed), (found, seen)
+
+
 def check(program, outcome, file):
+    assert_triage_agrees(outcome)
     assert len(replayed_worlds(file)) == 1
     findings = outcome["findings"]
     shown = json.dumps(findings) + "".join(each["text"] for each in outcome["tracebacks"] or outcome["logs"])

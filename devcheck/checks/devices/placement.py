@@ -80,6 +80,9 @@ def _device_mismatch(ranks: list[int], failure: Failure, text: str, scripts: Scr
         reason, help = _reason(misplaced, scripts)
         meets = f" and meets one on {misplaced.other}" if misplaced.other else ""
         summary = f"{tensor} is on {misplaced.device}{meets}" + (f": {reason}" if reason else "")
+    elif _NOT_THE_GROUPS.search(text):
+        summary = "a collective is given a tensor on another GPU than its group's"
+        help = "call `torch.cuda.set_device(local_rank)` first, and use that device throughout"
     else:
         summary, help = "an operation mixes tensors on different devices", "move them to one device with `.to(device)`"
     return DEVICE_MISMATCH(summary, help, sites, notes, blamed=ranks)

@@ -1,8 +1,11 @@
 """Puts the causes in order, and says what is missing where the input supports none."""
 
+import re
+
 from ...model.remains import Quote, Remains
 from ...model.scripts import Scripts
 from .. import wording
+from ..collectives.mismatches import COLLECTIVE_MISMATCH
 from ..failures.timeouts import COLLECTIVE_TIMEOUT, NETWORK_HELP, TRANSPORT_FAILURE
 from ..findings import Finding
 from ..outcome import Outcome, RankText
@@ -10,6 +13,7 @@ from . import deaths, waits
 from .quoting import quoted
 
 MOST_FINDINGS = 5
+_UNEQUAL_SIZES = re.compile(r"enforce fail at .*gloo/.*(Length|length|nbytes)")
 _UNKNOWN = "nothing is known"
 
 
@@ -36,6 +40,8 @@ def outcome_of(remains: Remains) -> Outcome:
 
 
 def _findings(remains: Remains, scripts: Scripts) -> list[Finding]:
+    if refused := _refused_by_gloo(remains, scripts):
+        return [refused]
     if crashes := deaths.crashes(remains, scripts):
         return crashes
     found = waits.meetings(remains)
@@ -46,6 +52,16 @@ def _findings(remains: Remains, scripts: Scripts) -> list[Finding]:
         summary = f"the network failed on several nodes ({kind}), and no rank had ended before"
         return [TRANSPORT_FAILURE(summary, NETWORK_HELP, [], quoted(remains.network.values()), blamed=[])]
     return [waits.cause_of_waits(found, remains, scripts)] if found else _raised_timeout(remains, scripts)
+
+
+def _refused_by_gloo(remains: Remains, scripts: Scripts) -> Finding | None:
+    """The rank that notices need not be the one that differs."""
+    errors = deaths.own_errors(remains)
+    if not errors or not all(_UNEQUAL_SIZES.search(each.failure.message) for each in errors):
+        return None
+    site = scripts.site([each.rank for each in errors if each.rank is not None], errors[0].failure.frames)
+    summary, help = "gloo met other sizes than it was told to expect", "give every rank matching shapes and splits"
+    return COLLECTIVE_MISMATCH(summary, help, [site] * bool(site.file), quoted([errors[0].quote]), blamed=[])
 
 
 def _raised_timeout(remains: Remains, scripts: Scripts) -> list[Finding]:

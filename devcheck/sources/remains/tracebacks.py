@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from ...frameworks.ownership import USER, owner_of
 from ...model.failures.transport import blames_peer
 from ...model.remains import Quote
-from ...protocol.values import Failure, Frame, Stack
+from ...protocol.values import Failure, Frame, Origin, Stack
 
 MOST_LINES, MOST_MESSAGE_LINES, MOST_KEPT = 400, 12, 5_000
 START = "Traceback (most recent call last):"
@@ -63,7 +63,14 @@ class Traceback:
             return earlier
         causes = (f"{earlier.type}: {earlier.message}", *earlier.causes) if earlier else ()
         frames, text = users(tuple(self.frames[::-1])), "\n".join([START, *self.lines])
-        return Failure(self.type, "\n".join(self.message).strip(), frames, text, causes)
+        origins = (self._origin(), *(earlier.origins if earlier else ()))
+        return Failure(self.type, "\n".join(self.message).strip(), frames, text, causes, origins=origins)
+
+    def _origin(self) -> Origin:
+        """The program's own messages decide nothing. Python prints the statement that has raised."""
+        last = max((at for at, line in enumerate(self.lines) if frame_in(line)), default=0)
+        is_raised = any(line.lstrip().startswith(("raise ", "assert ")) for line in self.lines[last + 1 : last + 2])
+        return "program" if is_raised and users(tuple(self.frames[-1:])) else "native"
 
 
 class Tracebacks:
