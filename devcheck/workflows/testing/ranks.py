@@ -116,7 +116,7 @@ def _run_rank(item: Any, rank: int, count: int, folder: str) -> None:
         with contextlib.suppress(OSError):
             sys.stdout.flush()
         os._exit(1)
-    if dist.is_initialized():
+    if has_gpus and dist.is_initialized():  # its kernels must end first; gloo would only take 20 ms
         dist.destroy_process_group()
 
 
