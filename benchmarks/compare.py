@@ -7,7 +7,7 @@ def main() -> None:
     for name, width, steps in (("0.1 million", 128, 30), ("25 million", 2048, 10)):
         job = ["--virtual-gpus", 2, "--steps", steps, "--", *torchrun(2), PROGRAMS / "regression.py", width]
         times = interleaved(
-            2,
+            3,
             compared=lambda job=job: seconds(lambda: output("devcheck", "compare", *job)),
             watched=lambda job=job: seconds(lambda: output("devcheck", "watch", *job)),
         )

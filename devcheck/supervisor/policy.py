@@ -105,7 +105,11 @@ class StopPolicy:
             runners = self._runners(world.ranks.values() if world else ())
             for runner in runners if is_new else ():
                 self._journals.release(runner)
-            self._stopper.kill_stuck(stuck - self._journals.living(runners.__contains__), with_launchers=False)
+            spared = self._journals.living(runners.__contains__)
+            self._stopper.kill_stuck(stuck - spared, with_launchers=False)
+            if is_new and not self.stopped:
+                self._stopper.end_ranks(self._journals.living(lambda each: each.world is world) - stuck - spared)
+                self._journals.job.notices["devcheck ended the stuck job's ranks, and let the command go on"] = None
             return
         self._before_kill()
         self._stopper.kill_stuck(stuck, with_launchers=True)
@@ -122,7 +126,10 @@ class StopPolicy:
         ranks = set(world.ranks.values())
         if self._runners(ranks) or any(each.role.spawn_index is not None for each in ranks):
             return True
-        parents = {each.header.parent for each in ranks if each.role.is_child}
+        # A parent that is not waiting for a rank's exit, but on a queue say, would never learn of it.
+        job, pids = self._journals.job, {each.pid for each in ranks}
+        joining = {each.pid for each in job.processes if each.now and each.now.joining in pids}
+        parents = {each.header.parent for each in ranks if each.role.is_child} - joining
         of_the_job = self._journals.living(lambda each: each.role.is_launcher or each in ranks or each.pid in parents)
         above = {ancestor for each in stuck for ancestor in ancestors(each)} & set(self._tree.processes())
         return world.is_whole and any(each.pid in self._tree.roots for each in above - of_the_job)

@@ -20,6 +20,7 @@ class Stopper:
     def __init__(self, tree: Tree, journals: Journals, grace_s: float) -> None:
         self._tree, self._journals, self._grace_s = tree, journals, grace_s
         self._kill_at: float | None = None
+        self._killed_at: dict[psutil.Process, float] = {}  # unless they have ended by then
         self._signalled: set[psutil.Process] = set()
         self._deferred: dict[psutil.Process, set[psutil.Process]] = {}  # each gets the signal once those have gone
         self._number: int = signal.SIGTERM
@@ -36,6 +37,11 @@ class Stopper:
         for path in shared_memory:
             with contextlib.suppress(OSError):
                 os.unlink(path)
+
+    def end_ranks(self, ranks: set[psutil.Process]) -> None:
+        """Those of a stuck job that are not stuck themselves, while the command goes on."""
+        self._send(ranks, signal.SIGTERM)
+        self._killed_at |= dict.fromkeys(ranks, time.monotonic() + self._grace_s)
 
     def ask_to_end(self, number: int, through_launchers: bool, by_group: bool = False) -> None:
         """Each process gets the signal once: a second one would interrupt the checkpoint that the first began."""
@@ -71,6 +77,9 @@ class Stopper:
     def poll(self) -> None:
         if self._kill_at is not None and time.monotonic() >= self._kill_at:
             self._tree.kill_all()
+        for rank in [rank for rank, deadline in self._killed_at.items() if time.monotonic() >= deadline]:
+            send([rank], signal.SIGKILL)
+            del self._killed_at[rank]
         due = {each for each, others in self._deferred.items() if not any(map(is_alive, others))}
         self._deferred = {each: others for each, others in self._deferred.items() if each not in due}
         self._send(due, self._number)

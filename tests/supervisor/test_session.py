@@ -24,4 +24,5 @@ def test_a_session_on_a_thread_stops_a_hang_and_leaves_its_hosts_children_and_si
         assert running.poll() is None
     assert (ended.wait(), signals()) == (7, before)
     (finding,) = outcome.findings
-    assert (finding.code, outcome.stopped, [finding.sites[0].line]) == ("deadlock", "proof", marked_lines("train.py"))
+    assert (finding.code, [finding.sites[0].line]) == ("deadlock", marked_lines("train.py"))
+    assert "ended the stuck job's ranks" in outcome.notices[0]

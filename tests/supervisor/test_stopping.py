@@ -36,7 +36,7 @@ def stuck(body, ranks=2):
 def test_stop_after_ends_a_standstill_that_has_a_way_out(way_out, says):
     done = watch(*stuck(way_out), options=["--stop-after", "2.5"])
     done.assert_blames("deadlock")
-    assert (done.status, done.document["stopped"]) == (1, "stop-after")
+    assert done.status == 1 and "ended the stuck job's ranks" in done.stderr  # their parent joins them
     assert "lets the job run on, because" in done.stderr and says in done.findings[0]["notes"][-1]
 
 
@@ -74,7 +74,7 @@ def test_a_rank_that_is_not_stuck_may_go_on_to_save():
 def test_work_that_never_ends_gets_no_more_than_the_grace():
     endless = "if rank == 2:\n    file = open('log', 'w')\n    while True:\n        print(file=file, flush=True)"
     done = watch(*stuck(endless + "; time.sleep(0.01)", 3), options=["--grace", "1"])
-    assert (done.codes, done.document["stopped"]) == (["deadlock"], "proof")
+    assert (done.codes, done.status) == (["deadlock"], 1) and "ended the stuck job's ranks" in done.stderr
 
 
 def test_what_a_stuck_rank_has_buffered_reaches_its_file_and_its_logs_hold_nothing_up():

@@ -181,6 +181,21 @@ def test_under_watch_a_stuck_job_leaves_its_test_runner_and_its_sweep_alive():
     assert_outcomes(outcomes(done.stderr), hangs="failure", next="")
 
 
+def test_under_watch_a_sweep_that_forks_its_ranks_goes_on():
+    script("""
+        import multiprocessing
+        def main(rank, trial):
+            dist.init_process_group("gloo", f"file://{os.getcwd()}/store-{trial}", rank=rank, world_size=2)
+            dist.barrier() if trial else dist.recv(torch.ones(1), 1 - rank)
+        for trial in range(2):
+            ranks = [multiprocessing.get_context("fork").Process(target=main, args=(at, trial)) for at in range(2)]
+            [each.start() for each in ranks], [each.join() for each in ranks]
+            print([each.exitcode for each in ranks])
+    """)
+    done = watch("python", "train.py")
+    assert (done.status, done.codes, done.stdout) == (1, ["deadlock"], "[-9, -9]\n[0, 0]\n"), done.stderr
+
+
 @pytest.mark.parametrize("fault, codes", [("", []), ("model.module.bias.data += rank", ["replica-divergence"])])
 def test_steps_ends_an_endless_training_cleanly(fault, codes):
     script(f"""
