@@ -146,6 +146,8 @@ def test_marked_tests_under_xdist_with_warnings_and_expected_codes():
         @pytest.mark.ranks(2)
         def test_hangs(): hang()
         @pytest.mark.ranks(2)
+        def test_long_after_a_hang(): time.sleep(1.5)
+        @pytest.mark.ranks(2)
         @pytest.mark.devcheck(expect="missing-collective")
         def test_must_hang(): hang()
         @pytest.mark.devcheck(expect="deadlock")
@@ -157,7 +159,14 @@ def test_marked_tests_under_xdist_with_warnings_and_expected_codes():
         """),
         "-n1",
     )
-    others = {"uses_cuda_first": "", "hangs": HANG, "must_hang": "", "strays": "", "too_wide": "skipped"}
+    others = {
+        "uses_cuda_first": "",
+        "hangs": HANG,
+        "long_after_a_hang": "",
+        "must_hang": "",
+        "strays": "",
+        "too_wide": "skipped",
+    }
     assert_outcomes(found, **OF_MARKED, **others, does_not_hang="failure: devcheck did not find")
     assert "test_it.py::test_strays\nwarning[stray-context]" in output and output.count("warning[") == 1
 

@@ -38,7 +38,9 @@ class _Releasing:
         if os.getpid() != self._pid:
             return
         top = stacks.of_threads().get(threading.main_thread().ident or 0)
-        position = next(((id(each), each.f_lasti) for each in stacks.walk(top) if stacks.owner(each) == USER), None)
+        test = environment.test_in(os.environ)  # one test after another may wait below the same line of the user's
+        users = (each for each in stacks.walk(top) if stacks.owner(each) == USER)
+        position = next(((test, id(each), each.f_lasti) for each in users), None)
         if (requests := journal.release_requests()) != self._requests:
             self._requests, self._due = requests, time.monotonic() + PATIENCE_S
             if process.stream_sequences:  # NCCL never notices that a peer has gone
