@@ -15,7 +15,8 @@ E = TypeVar("E")
 joining: list[Callable[[], None]] = []  # it calls `init_process_group`
 group_made: list[Callable[[Any], None]] = []  # with each `ProcessGroup` that is watched
 leaving: list[Callable[[], None]] = []  # it destroys the default group
-exiting: list[Callable[[], None]] = []
+exiting: list[Callable[[], None]] = []  # the monitor still runs, so these may wait for other ranks
+monitor_stopped: list[Callable[[], None]] = []  # then these finish what it does at each tick, with no race against it
 explain_error: list[Callable[[BaseException, str], Misplaced | None]] = []  # with its message
 
 # Training.

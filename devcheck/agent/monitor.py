@@ -42,8 +42,9 @@ def start() -> None:
 
 def stop() -> None:
     journal.may_defer = False
-    _running[0].stopping.set()
-    _running[0].done.wait(1)
+    for monitor in _running:
+        monitor.stopping.set()
+        monitor.done.wait(1)
 
 
 def start_segment_if_full() -> None:

@@ -79,7 +79,7 @@ def install(devices: Devices) -> None:
         return
     torch = sys.modules["torch"]
     hooks.each_second.append(lambda frame: survey(frame=frame))
-    hooks.exiting.append(survey)
+    hooks.monitor_stopped.append(survey)
     # A context can only be noticed afterwards, so look right after the calls that most often make one.
     calls = {"torch.load": (torch, "load"), "torch.cuda.set_device": (torch.cuda, "set_device")}
     calls.update({f".{name}": (torch.nn.Module, name) for name in ("to", "cuda")})

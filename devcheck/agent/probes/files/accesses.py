@@ -33,7 +33,7 @@ def install() -> None:
     _begin()
     hooks.joining.append(_begin)
     hooks.each_second.append(lambda _: _record_filled())
-    hooks.exiting.append(_record_filled)
+    hooks.monitor_stopped.append(_record_filled)
 
 
 def _begin() -> None:

@@ -18,7 +18,7 @@ os.register_at_fork(after_in_child=_cells.clear)
 
 def install() -> None:
     hooks.tick.append(_record)
-    hooks.exiting.append(_record)
+    hooks.monitor_stopped.append(_record)
 
 
 def _record() -> None:

@@ -114,12 +114,11 @@ def _exiting() -> None:
 
 
 def _record_exit() -> None:
-    for finish in hooks.exiting:
+    for finish in (*hooks.exiting, monitor.stop, *hooks.monitor_stopped):
         with contextlib.suppress(RuntimeError):  # a peer has gone, which the records show
             finish()
     if journal.is_open:
         if monitor.is_running():
-            monitor.stop()
             enrolment.record_versions()
         asked = next(iter(_asked_exit), ExitRecord(0))
         journal.write(dataclasses.replace(asked, time=time.monotonic(), steps=process.steps, forwards=process.forwards))

@@ -22,6 +22,7 @@ _inherited: list[Any] = []
 
 def install() -> None:
     hooks.tick.append(collect)
+    hooks.monitor_stopped.append(_collect_last)
 
 
 def copy(tensor: torch.Tensor) -> torch.Tensor:
@@ -54,7 +55,7 @@ def collect() -> None:
             _queue.popleft()
 
 
-def collect_last() -> None:
+def _collect_last() -> None:
     """At exit. A GPU that is stuck must not hold the process up."""
     deadline = time.monotonic() + LAST_WAIT_S
     collect()

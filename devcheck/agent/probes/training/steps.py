@@ -21,7 +21,7 @@ from ...groups import Group
 from ...threads import process
 from ...writing.journal import contained, journal
 from ..collectives import graphs
-from . import digests, readback, replicas
+from . import digests, replicas
 from .digests import is_plain
 from .replicas import Replica, Unwrapped, Wrapped
 
@@ -100,7 +100,7 @@ os.register_at_fork(after_in_child=_unended.clear)
 def install() -> None:
     hooks.all_reducing.append(_mark_reduced)
     hooks.leaving.append(_sample_ends)
-    hooks.exiting.extend([_sample_ends, readback.collect_last])
+    hooks.exiting.append(_sample_ends)
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_after_step)
 
