@@ -307,10 +307,12 @@ def _given_up_before(world: World, comer: Process, time: float) -> bool:
 
     def had_left(rank: Process) -> bool:
         end, raised_at = rank.ending.end or rank.ending.exit, rank.trouble.raised_at
-        if rank.world is not world or rank.node != comer.node:  # it is trying again, or has another clock
-            return rank.world is not world or raised_at is not None or end is not None
+        if rank.world is not world:  # it is trying again
+            return True
+        if rank.node != comer.node:  # it has another clock. If it has succeeded, its joining is still to be read
+            return raised_at is not None or (end is not None and rank.status != 0)
         if raised_at is not None:
             return raised_at < time
-        return end is not None and (comer.world is not None or end.time < comer.header.started)
+        return end is not None and end.time < (time if comer.world else comer.header.started)
 
     return not world.joined and all(map(had_left, world.ranks.values()))
