@@ -9,12 +9,12 @@ from pathlib import Path
 
 from support import PRELUDE, devcheck, marked_lines
 
-from devcheck.checks.remains.verdict import outcome_of
 from devcheck.checks.verdict import diagnose
 from devcheck.model.job import Job
 from devcheck.model.reading import Reader
 from devcheck.sources.journal import Journal
 from devcheck.sources.remains.inputs import read_remains
+from devcheck.workflows.triaging.verdict import outcome_of
 
 
 @dataclass

@@ -83,7 +83,7 @@ def called(call_site: CallSite) -> str:
 def activity(call: Call, group: Group | None = None) -> str:
     """A noun phrase for the operation that a collective is part of."""
     call_site, signature = call.call_site, call.signature
-    operation = f"`{signature.operation}()`"
+    operation = f"`{signature.operation}()`" if signature.operation else "a collective"
     if call_site.key:
         text = f"the sync of the logged value `{call_site.key}`"
     elif call_site.metric:
@@ -102,7 +102,8 @@ def activity(call: Call, group: Group | None = None) -> str:
         text = f"{operation} in `{call_site.within}`"
     else:
         text = called(call_site) or operation
-    if group and group is not group.world.whole and signature.operation not in ("send", "recv"):
+    is_subgroup = group and group is not group.world.whole and not group.has_others
+    if group and is_subgroup and signature.operation not in ("send", "recv"):
         text += f" {'for' if signature.operation == 'new_group' else 'on the group of'} {_members(group)}"
     return text
 

@@ -138,7 +138,7 @@ def triage(
 ) -> None:
     """Find the cause in the logs and dumps of a job that has died."""
     options.require_linux()
-    from ..workflows.triage import triage
+    from ..workflows.triaging.command import triage
 
     triage(paths, out, json_file)
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from ..protocol.collectives import (
     MEETING,
     CallRecord,
+    CompletedRecord,
     CreationRecord,
     FailedRecord,
     GroupRecord,
@@ -169,7 +170,7 @@ class Reader:
                 # Ranks that differ on the size of the world still meet in one.
                 group = world.whole if record.name == "world" else world.group(record.name, record.members)
                 trace.groups[record.id], group.backend = group, record.backend
-                group.is_split |= record.is_split
+                group.is_split, group.has_others = group.is_split or record.is_split, record.has_others
                 if record.timeout:
                     group.timeouts[rank] = record.timeout
             case CreationRecord():
@@ -188,6 +189,9 @@ class Reader:
                 for operation in process.operations_of([record.op_id]):
                     trouble.refused = operation.call
                     _withdraw(process, operation)
+            case CompletedRecord():
+                for operation in process.operations_of([record.op_id]):
+                    operation.sequence.completed.add(operation.position)
             case FailedRecord():
                 operations = process.operations_of(record.op_ids)
                 trouble.failed, trouble.raised_at = operations if blames_peer(record.message) else [], record.time

@@ -3,9 +3,11 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ..protocol.values import Failure, Stack
+from ..protocol.values import Failure, Signature, Stack
+from .job import Job
 
 DEFAULT_GROUP = "0"
+MOST_RANKS = 1 << 18
 
 
 class Quote(NamedTuple):
@@ -19,14 +21,32 @@ class Pending:
     """The first operation that a rank had not finished."""
 
     quote: Quote
-    operation: str
+    name: str  # of the operation, as the input has it
     number: int  # within its group
-    payload: str = ""  # what all members must agree on
+    signature: Signature
     group: str = ""  # its name, if that is known
     group_rank: int | None = None
     group_size: int | None = None
     peer: int | None = None  # of a send or receive
     frames: Stack = ()
+
+    @property
+    def is_unpaired(self) -> bool:
+        """Nothing shows which of the others' operations it pairs with. Messages are numbered apart from collectives."""
+        return self.peer is None and (not self.number or self.signature.operation in ("send", "recv", "coalesced"))
+
+
+class Meeting(NamedTuple):
+    """One operation that was waited in, and where its other members were, as far as that is known."""
+
+    waiters: dict[int, Pending]
+    members: list[int] | None
+    absent: dict[int, Quote | None]  # had not come to it. Without a quote, no line says so in words
+    past: set[int]  # had finished it
+
+    @property
+    def first(self) -> Pending:
+        return next(iter(self.waiters.values()))
 
 
 class Raised(NamedTuple):
@@ -70,3 +90,6 @@ class Remains:
     out_of_memory: Quote | None = None  # on a host, as Slurm says
     from_outside: Quote | None = None  # a scheduler or a user has ended it
     notices: list[str] = field(default_factory=list)
+    # Once all files are read.
+    meetings: list[Meeting] = field(default_factory=list)
+    job: Job = field(default_factory=Job)  # with a group for each meeting, named by its place in that list

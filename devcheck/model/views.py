@@ -93,8 +93,8 @@ class WorldView:
         """Waits that nobody answered, and that an error or a death has ended."""
         if self.world.blind:
             return {}
-        if self.expiry and (self.expiry.delay.late or self.expiry.delay.stuck_waits):
-            return self.expiry.delay.stuck_waits  # what happened after the timeout says no more than that
+        if self.expiry and ((delay := self.expiry.delay).late or delay.unfinished or delay.stuck_waits):
+            return delay.stuck_waits  # what happened after the timeout says no more than that
         return broken_waits(self.job, self.world, self.deaths, set(self.stuck), self.status)
 
     @cached_property
@@ -110,13 +110,15 @@ class WorldView:
     @cached_property
     def clashes(self) -> list[Collective]:
         """Collectives in which the members' calls disagree."""
-        sequences = [] if self.world.blind else list(self.world.sequences.values())
+        sequences = dict.fromkeys(() if self.world.blind else self.world.sequences.values())
         found = [Collective(each, clash.position) for each in sequences for clash in each.clashes]
         # Two ranks can clash in a collective that a third has not reached.
         unchecked = {Collective(each, each.checked) for each in sequences if each.kind == "collective"}
+        unchecked |= {wait.operation.collective for wait in self.distinct_unanswered}
+        unchecked |= {each.collective for process in self.processes for each in process.trouble.failed}
         fresh: dict[OpSequence, int] = {}
-        for sequence, position in unchecked | {wait.operation.collective for wait in self.distinct_unanswered}:
-            is_new = position >= sequence.checked and not sequence.clashes and not sequence.is_loosely_matched
+        for sequence, position in unchecked:
+            is_new = sequence in sequences and not sequence.clashes and not sequence.is_loosely_matched
             if is_new and sequence.conflict_at(position):
                 fresh[sequence] = min(position, fresh.get(sequence, position))
         return found + [Collective(*each) for each in fresh.items()]

@@ -42,6 +42,7 @@ class Group:
     members: tuple[int, ...]
     backend: str = ""
     is_split: bool = False  # from the default group's communicator
+    has_others: bool = False  # than `members`, perhaps
     trades: bool = False  # data, in an all-to-all or in sends from a model's `forward`
     left: dict[int, CallSite] = field(default_factory=dict)  # where each rank destroyed it
     timeouts: dict[int, float] = field(default_factory=dict)
@@ -61,6 +62,7 @@ class OpSequence(CallTable):
         """The `members` of a channel are its sender and its receiver. The `tag` of a creation is its step."""
         super().__init__(members, kind, group.world.memo)
         self.group, self.on_stream, self.tag = group, on_stream, tag
+        self.completed: set[int] = set()  # the positions that some member is known to have finished
 
     @property
     def backend(self) -> str:

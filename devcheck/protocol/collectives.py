@@ -38,6 +38,7 @@ class GroupRecord(Record, kind="group"):
     backend: str
     timeout: float | None = None
     is_split: bool = False  # from the default group's communicator
+    has_others: bool = False  # more members than these, perhaps, of which a log or dump shows nothing
 
 
 @dataclass
@@ -90,6 +91,13 @@ class FailedRecord(Record, kind="failed", is_lasting=True):
     op_ids: Sequence[OpId]
     message: str
     time: float = 0
+
+
+@dataclass
+class CompletedRecord(Record, kind="completed"):
+    """The backend's own counter shows this operation as complete. Only dumps have it."""
+
+    op_id: OpId
 
 
 @dataclass

@@ -13,9 +13,9 @@ import pytest
 from dead_jobs import die, triage, verdict
 from support import devcheck
 
-from devcheck.checks.remains.verdict import outcome_of
 from devcheck.errors import DevcheckError
 from devcheck.sources.remains.inputs import read_remains
+from devcheck.workflows.triaging.verdict import outcome_of
 
 
 def test_a_crash_on_gloo_is_told_from_its_fallout_however_the_log_was_saved():
@@ -68,6 +68,10 @@ SIZE, THREE = "world_size=4\n", timeout(0) + timeout(1) + timeout(3)
 FAILED = "E0102 api.py:1] failed (exitcode: 1) local_rank: 0 (pid: 5) of binary: python\n"
 ENDED = "W0102 api.py:1] Sending process 6 closing signal SIGTERM\n" * 3 + FAILED.replace(": 1)", ": -6)")
 ON = "step 1 loss 0.5\n" * 100
+FINGERPRINTS = "RuntimeError: Detected mismatch between collectives on ranks. " + ", but ".join(
+    f"Rank {rank} is running collective: CollectiveFingerPrint(SequenceNumber=4, OpType=ALLREDUCE, TensorShape={shape}"
+    for rank, shape in ((1, [6]), (0, [2, 3]))
+)
 UNKNOWN = [("collective-timeout", [])]
 LOGS = {
     "absent from a whole log": (SIZE + THREE + ENDED, [("collective-timeout", [2])]),
@@ -78,6 +82,8 @@ LOGS = {
     "all of one node there": ("world_size=8\n" + THREE + timeout(2) + ENDED, UNKNOWN),
     "one against one": (timeout(0) + timeout(1, "BROADCAST"), [("collective-mismatch", [])]),
     "sizes that may differ": (timeout(0, "ALLTOALL_BASE") + timeout(1, "ALLTOALL_BASE", 9), UNKNOWN),
+    "a message with a collective's number": (timeout(0) + timeout(1, "SEND") + timeout(2, "COALESCED"), UNKNOWN),
+    "shapes that only torch's check refuses": (crash("[rank1]: ", FINGERPRINTS), [("rank-crash", [1])]),
     "a handled error": (ON + crash("") + ON, []),
     "a handled error near the end": (ON + crash("") + ON[: len(ON) // 5], []),
     "a logged error": (crash("[rank1]:W0102 03:04:05.6 7 torch/_dynamo/a.py:1] ") + ON, []),
@@ -163,12 +169,24 @@ A, B = ("0", "all_reduce"), ("1", "all_reduce")
         ([[A, A], [A, ("0", "broadcast")], [A, A]], [("collective-mismatch", [1])]),
         ([[A, A, B], [A, B, A]], [("deadlock", [])]),
         ([[A, A], [A, A]], [("transport-failure", [])]),
+        ([[A, ("0", "send 0->1")], [A, ("0", "send 1->0")]], [("deadlock", [])]),
+        ([[A, ("0", "send 0->1")], [A, ("0", "recv 1<-0")]], [("transport-failure", [])]),
+        ([[A, ("0", "recv 0<-1")], [A, ("0", "recv 1<-2")], [A]], [("collective-timeout", [2])]),
+        ([[A, ("0", "recv 0<-1")], [A, ("0", "send 1->2")], [A, ("0", "recv 2<-1")]], [("transport-failure", [])]),
+        ([[A, ("0", "all_reduce_barrier")], [A, ("0", "_all_gather_base")]], [("collective-mismatch", [])]),
     ],
 )
 @pytest.mark.parametrize("dumps", [pickle.dumps, lambda content: json.dumps(content).encode()], ids=["pickle", "json"])
 def test_waits_are_followed_through_dumps(courses, expected, dumps):
     write_dumps(*courses, dumps=dumps)
     assert found("dumps") == expected
+
+
+def test_a_cycle_is_not_claimed_while_a_member_is_unaccounted_for():
+    write_dumps(*[[A, A, B], [A, B, A]] * 4)
+    for rank in range(4, 8):
+        os.remove(f"dumps/rank_{rank}")
+    assert found("dumps") == UNKNOWN
 
 
 def test_bad_input_runs_nothing_and_gets_a_clear_message():

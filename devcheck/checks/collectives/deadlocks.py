@@ -39,7 +39,8 @@ def endless_waits(view: WorldView) -> Iterator[Conclusion]:
 def _is_root(view: WorldView, wait: StuckWait, rank: int) -> bool:
     process = process_of(view.job, view.world, rank)
     is_joining = bool(process and process.now and process.now.joining)
-    return rank not in view.unanswered and (is_joining or has_gone(view.job, wait.operation.sequence, rank))
+    has_waited = rank in view.unanswered or bool(process and process.trouble.timed_out and process.trouble.failed)
+    return not has_waited and (is_joining or has_gone(view.job, wait.operation.sequence, rank))
 
 
 def _find_cycle(stuck_waits: dict[int, StuckWait]) -> list[StuckWait]:

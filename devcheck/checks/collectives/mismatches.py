@@ -43,7 +43,7 @@ def mismatch_finding(
         summary, aspect = summary + wording.ranks(set(by_rank) - set(longer)), "entries"
     labelled = {rank: (Side([], by_rank[rank], sequence).frames, value) for rank, value in conflict.values.items()}
     sites = [scripts.site(ranks, *place) for ranks, place in wording.fold(labelled, lambda place: place)[:MOST_SIDES]]
-    if not conflict.fatal:
+    if not conflict.fatal and sequence.broken_at != position:
         notes = [*notes, "the backend raises no error for this, and combines the data anyway"]
     return COLLECTIVE_MISMATCH(
         summary,

@@ -34,11 +34,12 @@ def broken_connections(view: WorldView) -> Iterator[Conclusion]:
 
 
 def _timeout(world: World, delay: Delay, scripts: Scripts) -> Finding:
-    operation, limit = delay.wait.operation, f"{delay.wait.timeout_s:g} s"
+    operation, seconds = delay.wait.operation, delay.wait.timeout_s
+    timeout = "the timeout" + f" of {seconds:g} s" * bool(seconds)
     waiting = _site(operation, delay.waiters, f"waited in {wording.operation(operation)}", scripts)
     unseen = [rank for rank in operation.sequence.members if rank not in world.ranks and rank not in delay.late]
     if delay.late:
-        summary = f"{wording.do(delay.late, 'were')} over {limit} late"
+        summary = wording.do(delay.late, f"were over {seconds:g} s late" if seconds else "were late")
         awaited = (
             f"a message with rank {operation.rank}"
             if operation.sequence.kind == "channel"
@@ -50,16 +51,21 @@ def _timeout(world: World, delay: Delay, scripts: Scripts) -> Finding:
         help = "make this part faster or share it among the ranks, or raise `timeout=` of the group to cover it"
         if all(place.kind == "silent" for place in delay.late.values()):
             help = "see what has stopped this rank, or which native call holds its GIL: `py-spy dump --native` shows it"
+        if all(place.kind == "unreported" for place in delay.late.values()):
+            help = "see that rank's last lines of output, and its node's `dmesg`"
         notes = [f"the backend's error comes from {wording.ranks(delay.waiters)}, which only waited"]
         return COLLECTIVE_TIMEOUT(summary, help, [*sites, waiting], notes, blamed=delay.late)
-    if unseen or operation.sequence.absent(operation.position):
-        summary = (
-            f"{wording.ranks(delay.waiters)} waited in {wording.operation(operation)} until the timeout of {limit}"
-        )
+    if delay.unfinished:
+        summary = f"{wording.ranks(delay.unfinished)} never finished what the other members did, such as "
+        help = "its GPU has stopped: see the node's `dmesg` for Xid errors, and its log for a CUDA error"
+        return COLLECTIVE_TIMEOUT(summary + wording.operation(operation), help, [waiting], [], blamed=delay.unfinished)
+    is_named = operation.call is None or operation.call.signature.operation  # or they may have been in different ones
+    if unseen or operation.sequence.absent(operation.position) or operation.sequence.group.has_others or not is_named:
+        summary = f"{wording.ranks(delay.waiters)} waited in {wording.operation(operation)} until {timeout}"
         help = "give every node's `devcheck watch` the same `--out` on a shared file system, to see who was late"
         notes = [f"devcheck did not see {wording.ranks(unseen)}"] if unseen else []
         return COLLECTIVE_TIMEOUT(summary, help, [waiting], notes, blamed=[])
-    summary = f"every member was in {wording.operation(operation)}, and it did not end within the timeout of {limit}"
+    summary = f"every member was in {wording.operation(operation)}, and it did not end within {timeout}"
     notes = ["a GPU that is still busy with earlier work looks the same"] * operation.sequence.on_stream
     return TRANSPORT_FAILURE(summary, NETWORK_HELP, [waiting], notes, blamed=[])
 

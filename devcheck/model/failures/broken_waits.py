@@ -27,7 +27,8 @@ def broken_waits(
             if key not in answers:
                 answers[key] = (
                     tuple(other for other in needed if _went_first(job, operation.sequence, other, process)),
-                    all(
+                    not operation.sequence.group.has_others
+                    and all(
                         other in blocked or (other in world.ranks and world.ranks[other].trouble.failed)
                         for other in needed
                     ),

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ..job import Job
 from ..ranks import process_of
 from ..waits.delays import Awaited, Delay, Delays, Place, late_ranks, timeout_of
-from ..world import Process, World
+from ..world import Collective, Operation, Process, World
 from .deaths import Death
 from .transport import is_transport_error
 
@@ -40,24 +40,37 @@ def _raised(job: Job, world: World, deaths: list[Death]) -> Delay | None:
             return known
     if not waiters:
         return None
-    # Nobody saw the wait: it was short, or the nodes' records were merged afterwards.
-    operation = next(
-        (each for each in waiters[0].trouble.failed if each.sequence.absent(each.position)),
-        waiters[0].trouble.failed[0],
-    )
-    wait = Awaited(operation, 0, timeout_of(operation), timeout_of(operation))
-    failed = {each.rank for each in waiters}
-    late = [rank for rank in operation.sequence.absent(operation.position) if rank not in failed]
-    late = [rank for rank in late if (each := process_of(job, world, rank)) and not each.ending.exit] or late_ranks(
-        job, wait
-    )
-    places = {rank: _last_seen(process_of(job, world, rank)) for rank in late}
     ended = {
         each.process
         for each in deaths
         if each.time < (waiters[0].trouble.raised_at or 0) and each.process.node == waiters[0].node
     }
-    return Delay(wait, [each.assigned_rank or 0 for each in waiters], places, {}, ended)
+    return _unseen_delay(job, world, waiters, ended)
+
+
+def _unseen_delay(job: Job, world: World, waiters: list[Process], ended: set[Process]) -> Delay:
+    """Nobody saw the waits: they were short, or the records were merged afterwards, or come from logs and dumps."""
+    parts: dict[Collective, list[Operation]] = {}
+    for operation in (each for process in waiters for each in process.trouble.failed):
+        parts.setdefault(operation.collective, []).append(operation)
+    failed = {each.rank for each in waiters}
+
+    def late_for(collective: Collective) -> list[int]:
+        absent = (rank for rank in collective.sequence.absent(collective.position) if rank not in failed)
+        return [rank for rank in absent if (each := process_of(job, world, rank)) and not each.ending.exit]
+
+    def clarity(collective: Collective) -> tuple[int, ...]:
+        sequence, position = collective
+        absent, is_completed = sequence.absent(position), position in sequence.completed
+        has_all = len(parts[collective]) == len(sequence.members) and not sequence.group.has_others
+        return len(late_for(collective)), is_completed and not absent, has_all, bool(absent)
+
+    telling = parts[max(parts, key=clarity)]
+    wait = Awaited(telling[0], 0, timeout_of(telling[0]), timeout_of(telling[0]))
+    late = [rank for collective in parts for rank in late_for(collective)] or late_ranks(job, wait)
+    places = {rank: _last_seen(process_of(job, world, rank)) for rank in late}
+    unfinished = [each.rank for collective in parts if clarity(collective)[1] for each in parts[collective]]
+    return Delay(wait, [each.rank for each in telling], places, {}, ended, unfinished)
 
 
 def _last_seen(process: Process | None) -> Place:

@@ -1,6 +1,6 @@
 """Long waits that nothing proves endless, and the ranks that are late for them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -43,6 +43,7 @@ class Delay:
     late: dict[int, Place]
     stuck_waits: Mapping[int, StuckWait]  # if it was proved endless
     ended: set[Process]  # the ranks that had ended or raised by then
+    unfinished: Sequence[int] = ()  # the ranks that waited in what other members had completed
 
     @property
     def is_due(self) -> bool:
@@ -74,7 +75,9 @@ def timeout_of(operation: Operation, own: float | None = None) -> float:
 
 
 def default_timeout(operation: Operation) -> float:
-    return DEFAULT_TIMEOUTS_S[operation.sequence.on_stream or operation.sequence.group.backend.startswith("nccl")]
+    """0 where the records name no backend, as those from a log do not."""
+    backend = operation.sequence.group.backend
+    return DEFAULT_TIMEOUTS_S[operation.sequence.on_stream or backend.startswith("nccl")] if backend else 0
 
 
 def waits_in(world: World) -> dict[int, Awaited]:

@@ -12,13 +12,13 @@ import msgspec
 from ...checks import wording
 from ...model.remains import DEFAULT_GROUP, Pending, Progress, Quote, Remains
 from ...protocol.values import Frame
+from .records import signature_of
 from .tracebacks import users
 
 KEPT_ENTRIES = 32  # on each side of a rank's first unfinished one
 STALE_S = 6 * 3600
 
 _PEER = re.compile(r"(?:send|recv) \d+(?:->|<-)(\d{1,7})")
-_VARIES_BY_RANK = re.compile(r"all_to_all|send|recv|coalesced|^gather|^scatter|barrier")
 
 
 class _Frame(msgspec.Struct):
@@ -37,6 +37,7 @@ class _Entry(msgspec.Struct):
     input_sizes: list[list[int]] = []
     input_dtypes: list[str] = []
     time_created_ns: int = 0
+    timeout_ms: int = 0
     frames: list[_Frame] = []
 
 
@@ -144,10 +145,10 @@ def add_dumps(remains: Remains, dumps: list[Dump]) -> None:
 def _pending(dump: Dump, entry: _Entry, remains: Remains) -> Pending:
     group, text = entry.process_group[0], entry.profiling_name.rpartition(":")[2]
     operation, elements = text.partition(" ")[0], sum(math.prod(each[:32]) for each in entry.input_sizes[:1000])
-    payload = "" if _VARIES_BY_RANK.search(operation) else f"{elements} elements of {''.join(entry.input_dtypes[:1])}"
+    signature = signature_of(operation, elements, "".join(entry.input_dtypes[:1]), entry.timeout_ms)
     number = entry.p2p_seq_id if entry.is_p2p else entry.collective_seq_id
     pending = Pending(
-        Quote(dump.name, 0, f"{text}, number {number} of group {group}"), operation, number, payload, group
+        Quote(dump.name, 0, f"{text}, number {number} of group {group}"), operation, number, signature, group
     )
     if entry is dump.pending or dump.pending is None:
         pending.frames = users(tuple(Frame(each.filename, each.line, each.name) for each in entry.frames[:100]))

@@ -17,6 +17,8 @@ from ...model.remains import Remains
 from .dumps import Dump, add_dumps, read_dump
 from .lines import BLOCK_BYTES, notable_lines
 from .logs import Log
+from .meetings import meetings
+from .records import record_waits
 
 MOST_DUMP_BYTES = 256 << 20
 MOST_EXPANSION = 200  # of a gzip file, beyond `MOST_DUMP_BYTES`
@@ -49,6 +51,8 @@ def read_remains(paths: list[Path]) -> Remains:
         raise DevcheckError(f"cannot read {skipped[0]}" if skipped else f"there is no file in {paths[0]}")
     if dumps:
         add_dumps(remains, dumps)
+    remains.meetings = meetings(remains)
+    record_waits(remains)
     more = [f"skipped {len(skipped) - MOST_NOTICES} more files"] * (len(skipped) > MOST_NOTICES)
     remains.notices += [f"skipped {each}" for each in skipped[:MOST_NOTICES]] + more
     return remains

@@ -4,9 +4,10 @@ import re
 import signal
 from collections.abc import Callable, Iterable
 
-from ...checks import wording
+from ...model.matching import REAL_NCCL, Call, conflict
 from ...model.remains import DEFAULT_GROUP, Exit, Pending, Progress, Quote, Raised, Remains
-from ...protocol.values import Failure, Frame
+from ...protocol.values import CallSite, Failure, Frame
+from .records import signature_of
 from .tracebacks import RELAYING, START, Traceback, Tracebacks, frame_in, users
 
 # A traceback without a rank has ended its process only if a launcher says so this soon, or if the log ends with it.
@@ -20,7 +21,6 @@ _GROUP = re.compile(r"\[PG (?:ID \d+ PG )?(GUID )?(\w+) ?(\(default_pg\))?[^\]]{
 _SIZE = re.compile(
     r"(?:world[_ ]size['\"]?\s?[=:]?|Num processes:|MEMBER: \d+/|rank \d+ of) ?(\d{1,7})\b(?!\.\d)", re.IGNORECASE
 )
-_VARIES_BY_RANK = re.compile(r"ALLTOALL|SEND|RECV|COALESCED|^GATHER|^SCATTER")
 _FIRST_TIMEOUT = re.compile(r"\[E[^\]]*\] \[[^\]]*\] +Watchdog caught")
 _BY_A_LAUNCHER = {-signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP}
 
@@ -163,12 +163,12 @@ def _group_in(text: str) -> str:
 @_on(
     "WorkNCCL(",
     r"Rank (\d{1,7})\] +Watchdog caught[^(]{0,80}\("
-    rf"(?:SeqNum={_N}, )?OpType=(\w+)(?:, NumelIn={_N}, NumelOut={_N})?",
+    rf"(?:SeqNum={_N}, )?OpType=(\w+)(?:, NumelIn={_N}, NumelOut={_N})?(?:, Timeout\(ms\)={_N})?",
 )
 def _timeout(log: Log, match: re.Match[str]) -> None:
-    group_rank, number, operation, given, taken = match.groups()
-    payload = wording.count(int(given), "element") if given and not _VARIES_BY_RANK.search(operation) else ""
-    pending = Pending(log.quote, operation, int(number or 0), payload, _group_in(log.quote.text))
+    group_rank, number, operation, given, taken, timeout_ms = match.groups()
+    signature = signature_of(operation, int(given or 0), timeout_ms=int(timeout_ms or 0))
+    pending = Pending(log.quote, operation, int(number or 0), signature, _group_in(log.quote.text))
     if "ALLGATHER" in operation and given and int(given) > 0 and int(taken) % int(given) == 0:
         pending.group_size = int(taken) // int(given)
     log.wait(int(group_rank), pending)
@@ -178,7 +178,7 @@ def _timeout(log: Log, match: re.Match[str]) -> None:
 @_on("[TC][rank=", r"\[TC\]\[rank=(\d{1,7})\]\[name=(\w*)\] (?:Operation timed out|Aborting .* due to timeout)")
 def _timeout_in_nccl2(log: Log, match: re.Match[str]) -> None:
     """It names no operation."""
-    log.wait(int(match[1]), Pending(log.quote, "", 0, group=match[2]))
+    log.wait(int(match[1]), Pending(log.quote, "", 0, signature_of(""), match[2]))
 
 
 @_on("last completed", rf"(?i:l)ast enqueued (?:NCCL )?work: {_N},.{{0,80}}?last completed (?:NCCL )?work: {_N}")
@@ -205,10 +205,15 @@ def _frame(log: Log, match: re.Match[str]) -> None:
 def _fingerprints(log: Log, match: re.Match[str]) -> None:
     pattern = rf"Rank (\d{{1,7}}) is running collective: CollectiveFingerPrint\(SequenceNumber={_N}, OpType=(\w+)"
     sides = re.findall(pattern + r"(?:, TensorShape=(\[[\d, ]*\]), TensorDtypes=\[?(\w+))?", match.string[:4000])
-    for at, (rank, _, operation, shape, dtype) in enumerate(sides):
+    shapes = [tuple(map(int, re.findall(r"\d{1,18}", each[3])[:32])) for each in sides]
+    signatures = [signature_of(each[2], shape, each[4]) for each, shape in zip(sides, shapes, strict=True)]
+    calls = {at: Call(each, CallSite()) for at, each in enumerate(signatures)}
+    if not conflict(calls, tuple(calls), REAL_NCCL):  # torch is stricter than the backend, and its error says how
+        return
+    for at, (rank, _, operation, *_) in enumerate(sides):
         is_global = log.rank is None or int(sides[0][0]) == log.rank  # or these are ranks in a subgroup
         if is_global or not at:
-            pending = Pending(log.quote, operation, max(1, int(sides[0][1])), f"{dtype} {shape}".strip(), "checked")
+            pending = Pending(log.quote, operation, max(1, int(sides[0][1])), signatures[at], "checked")
             log.remains.pending.setdefault(int(rank) if is_global or log.rank is None else log.rank, pending)
 
 

@@ -3,11 +3,11 @@
 import resource
 from pathlib import Path
 
-from ..checks.remains.verdict import outcome_of
-from ..report.terminal import Terminal
-from ..sources.remains.inputs import read_remains
-from ..supervisor import folder
-from . import output
+from ...report.terminal import Terminal
+from ...sources.remains.inputs import read_remains
+from ...supervisor import folder
+from .. import output
+from .verdict import outcome_of
 
 MOST_MEMORY = 8 << 30  # a few bytes of a pickle can ask for any amount
 

@@ -4,24 +4,23 @@ import re
 import signal
 from collections.abc import Sequence
 
+from ...checks import wording
+from ...checks.failures.crashes import by_cause
+from ...checks.findings import Finding
 from ...model.failures.deaths import Death
 from ...model.failures.transport import blames_peer
 from ...model.remains import Exit, Raised, Remains
 from ...model.scripts import Scripts
 from ...model.world import Process
 from ...protocol.processes import ProcessRecord
-from .. import wording
-from ..devices import placement  # noqa: F401  # these two register causes of crashes
-from ..failures.crashes import by_cause
-from ..findings import Finding
-from ..training import gradients  # noqa: F401
 from .quoting import quoted
 
 _OF_THE_END = re.compile(
     r"^(KeyboardInterrupt|SystemExit|SignalException|ChildFailedError|CalledProcessError|Process(Raised|Exited)Exception)"
-    r"|killed by signal: Terminated|inconsistent 0 params|Detected mismatch between|^SIGTERMException"
+    r"|killed by signal: Terminated|inconsistent 0 params|^SIGTERMException"
     r"|^(ActorDied|RayActor|WorkerCrashed)Error"
 )
+_OF_A_MISMATCH = "Detected mismatch between"
 _OF_THE_BACKEND = re.compile(r"^(RuntimeError|Dist\w+): ")
 _REMOTE = re.compile(r"remote process exited|ncclSystemError|unhandled system error|Broken pipe")
 _UNKNOWN = 10**9  # stands for a rank that the log does not name
@@ -40,6 +39,7 @@ def own_errors(remains: Remains) -> list[Raised]:
 
     errors = [each for each in remains.raised if not is_lost_connection(each) and not is_after_timeout(each)]
     errors = [each for each in errors if not _OF_THE_END.search(each.failure.chain[0][0])]
+    errors = [each for each in errors if not (remains.pending and _OF_A_MISMATCH in each.failure.message)]
     named = [each for each in errors if each.rank is not None]
     return named or _with_ranks(errors, remains)
 

@@ -2,13 +2,13 @@
 
 import re
 
+from ...checks import wording
+from ...checks.collectives.mismatches import COLLECTIVE_MISMATCH
+from ...checks.failures.timeouts import COLLECTIVE_TIMEOUT, NETWORK_HELP, TRANSPORT_FAILURE
+from ...checks.findings import Finding
+from ...checks.outcome import Outcome, RankText
 from ...model.remains import Quote, Remains
 from ...model.scripts import Scripts
-from .. import wording
-from ..collectives.mismatches import COLLECTIVE_MISMATCH
-from ..failures.timeouts import COLLECTIVE_TIMEOUT, NETWORK_HELP, TRANSPORT_FAILURE
-from ..findings import Finding
-from ..outcome import Outcome, RankText
 from . import deaths, waits
 from .quoting import quoted
 
@@ -44,14 +44,13 @@ def _findings(remains: Remains, scripts: Scripts) -> list[Finding]:
         return [refused]
     if crashes := deaths.crashes(remains, scripts):
         return crashes
-    found = waits.meetings(remains)
-    if mismatch := waits.mismatch(found, remains, scripts):
-        return [mismatch]
-    if len(remains.network.keys() - {""}) > 1:  # if one side alone complains, the other may have died
+    found = waits.findings(remains)
+    is_mismatch = any(each.code == COLLECTIVE_MISMATCH.name for each in found)
+    if len(remains.network.keys() - {""}) > 1 and not is_mismatch:  # if one side alone complains, the other may be dead
         kind = "ncclSystemError" if "System" in str(remains.network.get("")) else "ncclRemoteError"
         summary = f"the network failed on several nodes ({kind}), and no rank had ended before"
         return [TRANSPORT_FAILURE(summary, NETWORK_HELP, [], quoted(remains.network.values()), blamed=[])]
-    return [waits.cause_of_waits(found, remains, scripts)] if found else _raised_timeout(remains, scripts)
+    return found or _raised_timeout(remains, scripts)
 
 
 def _refused_by_gloo(remains: Remains, scripts: Scripts) -> Finding | None:
@@ -91,7 +90,8 @@ def _unexplained(remains: Remains) -> list[str]:
             filter(None, [remains.from_outside])
         ),
         "the job failed, and the input does not show why": [each.quote for each in remains.raised]
-        + [each.quote for each in remains.exits],
+        + [each.quote for each in remains.exits]
+        + [each.quote for each in remains.pending.values()],
         "this error may have ended the job, and no rank is seen to fail": remains.unclear[::-1],
     }
     told = [f"{text} ({quoted([quotes[0]])[0]})" for text, quotes in signs.items() if quotes]
@@ -109,7 +109,7 @@ def _states(remains: Remains) -> dict[int, str]:
         text = "lost a peer, or waited for one" if deaths.is_lost_connection(each) else f"raised {each.failure.type}"
         states |= {} if each.rank is None else {each.rank: text}
     states |= {
-        rank: f"waited in {each.operation or 'a collective'}" + f", number {each.number}" * bool(each.number)
+        rank: f"waited in {each.name or 'a collective'}" + f", number {each.number}" * bool(each.number)
         for rank, each in remains.pending.items()
     }
     return states

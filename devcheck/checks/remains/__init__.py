@@ -1,1 +1,0 @@
-"""The cause of a death, from what the job has left. `devcheck triage` calls these."""

@@ -1,0 +1,1 @@
+"""`devcheck triage`: from what a dead job has left to its outcome."""
