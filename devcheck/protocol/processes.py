@@ -141,5 +141,10 @@ class SourceRecord(Record, kind="source", is_lasting=True):
 
 
 @dataclass
+class FlushingRecord(Record, kind="flushing"):
+    """The process has found its open files, which takes long in a large heap, and begins to flush them."""
+
+
+@dataclass
 class LastStepRecord(Record, kind="last-step", is_lasting=True):
     """The process has taken the optimizer steps that `--steps` asks for."""

@@ -86,8 +86,9 @@ class StopPolicy:
 
     def carry_out(self) -> None:
         for world, plan in list(self._plans.items()):
-            plan.waits_for = plan.work.describe() if time.monotonic() - plan.since < self._limits.grace_s else ""
-            if not plan.waits_for and plan.work.is_flushed():
+            has_grace = time.monotonic() - plan.since < self._limits.grace_s
+            plan.waits_for = plan.work.describe() if has_grace else ""
+            if not plan.waits_for and plan.work.is_flushed(has_grace):
                 del self._plans[world]
                 self._kill(world, plan)
 

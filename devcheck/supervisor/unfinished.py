@@ -12,13 +12,14 @@ import psutil
 
 from ..model.world import Process
 from ..protocol import files
+from ..protocol.processes import FlushingRecord
 from ..sources.journal import Journal
 from ..sources.journals import Journals
 from ..sources.processes import has_signal
 
 QUIET_S = 5  # work that shows no sign of life for this long is taken to be over
 BETWEEN_FILES_S = 0.5
-FLUSHING_S = 1
+FLUSHING_S = 1  # a flush may block for ever, as into a full pipe
 _NO_DATA = ("/proc/", "/sys/", "/dev/pts/", "/dev/shm/torch_", "/dev/shm/nccl-", "/dev/shm/sem.")
 
 
@@ -34,7 +35,7 @@ class UnfinishedWork:
         self._active_at = dict.fromkeys((each.stem for each in self._free), time.monotonic())
         self._last_file, self._written_at = "", 0.0
         self._asked: list[Journal] | None = None
-        self._asked_at = 0.0
+        self._job, self._flushing_since = journals.job, 0.0
 
     def describe(self) -> str:
         """Empty once there is none."""
@@ -70,15 +71,18 @@ class UnfinishedWork:
                     return f"rank {process.assigned_rank} is not stuck"
         return ""
 
-    def is_flushed(self) -> bool:
+    def is_flushed(self, has_grace: bool) -> bool:
         """Has the stuck ranks write out what Python still buffers for their files."""
         if self._asked is None:
-            self._asked, self._asked_at = list(filter(self._has_own_files, self._stuck)), time.monotonic()
+            self._asked, self._flushing_since = list(filter(self._has_own_files, self._stuck)), time.monotonic()
             for journal in self._asked:
                 with contextlib.suppress(OSError), open(journal.stem + files.STATE, "r+b") as file:
                     os.pwrite(file.fileno(), b"!", files.REQUEST_AT)
-        done = (each.process and each.process.state and each.process.state.has_flushed for each in self._asked)
-        return all(done) or time.monotonic() - self._asked_at > FLUSHING_S
+        asked = (each.process for each in self._asked if each.process and not each.process.is_over)
+        left = {each for each in asked if not (each.state and each.state.has_flushed)}
+        if has_grace and left - {each.moment.process for each in self._job.events(FlushingRecord)}:
+            self._flushing_since = time.monotonic()
+        return not left or time.monotonic() - self._flushing_since > FLUSHING_S
 
     def _has_own_files(self, journal: Journal) -> bool:
         """A pipe to a child counts too."""

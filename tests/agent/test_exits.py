@@ -3,7 +3,7 @@ from support import script, watch
 
 def test_the_exit_does_not_race_the_monitor_for_work_that_is_left():
     script("""
-        from devcheck.agent import stacks
+        from _devcheck.agent import stacks
         class Slow(set):
             def pop(self):
                 time.sleep(0.3)  # several ticks of the monitor's

@@ -84,8 +84,9 @@ def test_what_a_stuck_rank_has_buffered_reaches_its_file_and_its_logs_hold_nothi
     assert [Path(f"loss-{rank}.csv").read_text() for rank in (0, 1)] == ["0.25"] * 2
 
 
-def test_what_a_stuck_ranks_logging_handler_holds_reaches_its_file():
+def test_what_a_stuck_ranks_logging_handler_holds_reaches_its_file_however_long_that_takes_to_find():
     holding = """
+        sys.addaudithook(lambda event, _: time.sleep(2) if event == "gc.get_objects" else None)  # as a large heap does
         import logging.handlers
         logging.root.addHandler(logging.handlers.MemoryHandler(99, target=logging.FileHandler(f"log-{rank}")))
         logging.warning("held")
@@ -174,10 +175,9 @@ def test_a_job_that_computes_or_steps_without_collectives_gets_none():
     script("""
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
         optimizer, started = torch.optim.SGD(nn.Linear(1, 1).parameters()), time.monotonic()
-        while time.monotonic() < started + 3:
-            pass
-        while time.monotonic() < started + 6:
-            optimizer.step(), time.sleep(0.2)
+        while time.monotonic() < started + 3: pass
+        while time.monotonic() < started + 6: optimizer.step(), time.sleep(0.2)
     """)
     done = watch(sys.executable, "train.py", options=["--stall-after", "1.5"])
-    assert done.status == 0 and "stall" not in done.stderr
+    # On a busy machine an import may hold the GIL for that long, and a note on that line is true.
+    assert done.status == 0 and "while time" not in done.stderr, done.stderr

@@ -10,6 +10,7 @@ import os
 import sys
 from typing import Any
 
+from ....protocol.processes import FlushingRecord
 from ....protocol.state import State
 from ... import hooks
 from ...writing.journal import journal
@@ -39,6 +40,7 @@ def _flush_files() -> None:
     handlers = [each for each in objects if issubclass(type(each), logging.Handler)]
     files = [each for each in objects if type(each) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)]
     del objects
+    journal.write(FlushingRecord())
     for each in [*handlers, *sorted(filter(_is_writable, files), key=_may_block)]:
         with contextlib.suppress(Exception):
             each.flush()
