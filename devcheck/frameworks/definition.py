@@ -6,8 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 from types import CodeType, MappingProxyType
 from typing import Any, NamedTuple
 
-from ..protocol.training import Drives
-from ..protocol.values import CallSite
+from ..protocol.values import CallSite, Drives
 
 Function = tuple[str, str]  # the end of a module's name, and a function in it
 

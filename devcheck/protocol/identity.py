@@ -16,14 +16,16 @@ def system() -> str:
         return os.uname().nodename
 
 
-def of_process(pid: int) -> str:
+def of_process(pid: int, if_alive: bool = False) -> str:
     """Empty if there is no such process."""
     try:
-        with open(f"/proc/{pid}/stat", "rb") as file:
-            started = int(file.read().rpartition(b")")[2].split()[19])
+        with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
+            fields = file.read().rpartition(b")")[2].split()
+        state, threads, started = fields[0], int(fields[17]), int(fields[19])
     except (OSError, IndexError):
         return ""
-    return f"{system()}/{started}"
+    # A process whose first thread has exited shows as a zombie while the others run.
+    return "" if if_alive and state == b"Z" and threads <= 1 else f"{system()}/{started}"
 
 
 os.register_at_fork(after_in_child=system.cache_clear)  # a child may be in a new namespace

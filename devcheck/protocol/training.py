@@ -7,9 +7,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from .encoding import Record
-from .values import Stack
-
-Drives = Literal["early-stopping", "checkpoint", "schedule"]
+from .values import Drives, Stack
 
 
 @dataclass

@@ -24,6 +24,7 @@ class Branch(NamedTuple):
 
 Stack = tuple[Frame, ...]  # innermost first
 OpId = tuple[int, int]  # one issued operation: the id of its sequence in this process, and its position there
+Drives = Literal["early-stopping", "checkpoint", "schedule"]  # what a value decides
 Origin = Literal["program", "package", "torch", "native"]  # who raised an error, and so wrote its message
 
 

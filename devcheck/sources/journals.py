@@ -24,7 +24,7 @@ from ..protocol.values import Frame
 from . import decoding
 from .disk import read_scripts
 from .journal import Journal
-from .processes import handle_of, is_alive
+from .processes import handle_of, is_alive, is_running
 
 BLOCK_BYTES = 4096
 MOST_FINISHED_BYTES = 16 << 20  # of the records of processes that have ended
@@ -49,11 +49,11 @@ class Journals:
         for name in names:
             stem, suffix = name.partition(".")[0], name.rpartition(".")[2]
             if suffix in ("jsonl", "lost") and stem not in self._journals:
-                self._journals[stem] = Journal(os.path.join(self.folder, stem))
+                self._journals[stem] = Journal(f"{self.folder}/{stem}")
             if suffix == "lost":
                 self._give_up(self._journals[stem])
         # A shared folder remembers for up to a minute that a name did not exist, so only listed files are opened.
-        self._listed = {os.path.join(self.folder, name) for name in names}
+        self._listed = {f"{self.folder}/{name}" for name in names}
         for journal in self._journals.values():
             if not journal.finished:
                 self._advance(journal)
@@ -99,7 +99,7 @@ class Journals:
         if process is None:
             return
         # In this order, the records hold all that the process did before its death or its state.
-        dead, state = not process.node and not is_alive(journal.handle), self._state(journal)
+        dead, state = not process.node and not is_running(process.header), self._state(journal)
         self._read(journal)
         if state:
             if state.host and state.host.since == journal.blocked[0]:

@@ -22,9 +22,13 @@ def handle_of(header: ProcessRecord) -> psutil.Process | None:
     return None
 
 
+def is_running(header: ProcessRecord) -> bool:
+    """As `is_alive`, at a third of the cost."""
+    return bool(header.pid and header.identity) and identity.of_process(header.pid or 0, True) == header.identity
+
+
 def is_alive(handle: psutil.Process | None) -> bool:
     with contextlib.suppress(psutil.Error):
-        # A process whose first thread has exited shows as a zombie while the others run.
         return bool(
             handle and handle.is_running() and (handle.status() != psutil.STATUS_ZOMBIE or handle.num_threads() > 1)
         )
@@ -33,10 +37,26 @@ def is_alive(handle: psutil.Process | None) -> bool:
 
 def descendants(processes: Iterable[psutil.Process]) -> set[psutil.Process]:
     found: set[psutil.Process] = set()
-    for process in processes:
+    for process in sorted(processes, key=lambda each: each.pid):  # parents first, as a rule
         with contextlib.suppress(psutil.Error):
-            found.update(process.children(recursive=True))
+            found.update(() if process in found else process.children(recursive=True))
     return found
+
+
+class Lineage:
+    """Who descends from whom among a few processes. Each call of `descendants` goes through all of the node's."""
+
+    def __init__(self, processes: Iterable[psutil.Process]) -> None:
+        self._children: dict[int, list[psutil.Process]] = {}
+        for process in processes:
+            with contextlib.suppress(psutil.Error):
+                self._children.setdefault(process.ppid(), []).append(process)
+
+    def below(self, parents: Iterable[psutil.Process]) -> set[psutil.Process]:
+        found: set[psutil.Process] = set()
+        while parents := {child for each in parents for child in self._children.get(each.pid, ())} - found:
+            found.update(parents)
+        return found
 
 
 def ancestors(process: psutil.Process) -> set[psutil.Process]:

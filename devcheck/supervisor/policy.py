@@ -13,7 +13,7 @@ from ..model.waits.delays import awaited
 from ..model.waits.standstills import Standstill
 from ..model.world import Process, World
 from ..sources.journals import Journals
-from ..sources.processes import ancestors
+from ..sources.processes import Lineage, ancestors
 from .stopping import Stopper
 from .tree import Tree, send
 from .unfinished import UnfinishedWork
@@ -53,6 +53,7 @@ class StopPolicy:
         self._stepped_at = 0.0
         self.ended: dict[World | None, float] = {}  # worlds whose ranks were killed while the command went on, and when
         self._plans: dict[World | None, _Plan] = {}  # None: proved on another node
+        self._killed: set[Process] = set()
         self.stopped: Stopped = ""
         self.proved_at: float | None = None  # when the latest stop for a proof was decided
 
@@ -77,6 +78,8 @@ class StopPolicy:
         self._plan(None, {each for each in self._journals.job.processes if awaited(each)}, "proof")
 
     def _plan(self, world: World | None, stuck: set[Process], reason: Stopped) -> None:
+        if self.stopped and stuck <= self._killed:  # a large process takes a while to die
+            return
         known = self._plans.get(world)
         if known is None and not self.stopped:
             self.proved_at = time.monotonic()
@@ -93,7 +96,7 @@ class StopPolicy:
                 self._kill(world, plan)
 
     def _kill(self, world: World | None, plan: _Plan) -> None:
-        stuck = self._journals.living(plan.stuck.__contains__)
+        stuck, self._killed = self._journals.living(plan.stuck.__contains__), plan.stuck
         started_here = (each.process for each in self._journals.local() if each.process)
         others = {
             each for each in started_here if each.world not in (None, world) and not (each.is_over or each.has_left)
@@ -118,9 +121,10 @@ class StopPolicy:
 
     def _runners(self, ranks: Iterable[Process]) -> set[Process]:
         """Among these and their ancestors."""
-        handles = self._journals.living(set(ranks).__contains__)
+        runners = {each: handle for each, handle in self._journals.handles.items() if each.role.is_runner}
+        handles = self._journals.living(set(ranks).__contains__) if runners else set()
         above = handles.union(*map(ancestors, handles))
-        return {each for each, handle in self._journals.handles.items() if each.role.is_runner and handle in above}
+        return {each for each, handle in runners.items() if handle in above}
 
     def _has_owner(self, world: World, stuck: set[psutil.Process]) -> bool:
         """A test runner, a kernel or a sweep, which learns that the ranks have died and may have more to do."""
@@ -132,8 +136,9 @@ class StopPolicy:
         joining = {each.pid for each in job.processes if each.now and each.now.joining in pids}
         parents = {each.header.parent for each in ranks if each.role.is_child} - joining
         of_the_job = self._journals.living(lambda each: each.role.is_launcher or each in ranks or each.pid in parents)
-        above = {ancestor for each in stuck for ancestor in ancestors(each)} & set(self._tree.processes())
-        return world.is_whole and any(each.pid in self._tree.roots for each in above - of_the_job)
+        everyone = self._tree.processes()
+        owners = (each for each in everyone if each.pid in self._tree.roots and each not in of_the_job)
+        return world.is_whole and bool(Lineage(everyone).below(owners) & stuck)
 
     def time_out(self) -> None:
         self._stop("timeout", signal.SIGTERM)

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 from ..sources.journals import Journals
-from ..sources.processes import ancestors, descendants, group_of, is_alive, is_named
+from ..sources.processes import Lineage, group_of, is_alive, is_named
 from .tree import Tree, send
 
 _NCCL_MEMORY = re.compile(r" (/dev/shm/nccl-\w+)$", re.MULTILINE)
@@ -27,8 +27,10 @@ class Stopper:
 
     def kill_stuck(self, stuck: set[psutil.Process], with_launchers: bool) -> None:
         """A stuck rank cannot run a handler, and its launcher would only print the fallout. Its children can."""
-        above = {ancestor for each in stuck for ancestor in ancestors(each)} if with_launchers else set()
-        doomed = stuck | (above & self._journals.living(lambda each: each.role.runs_torch and each.world is None))
+        send(stuck, signal.SIGSTOP)
+        descendants = Lineage(self._tree.processes()).below
+        launchers = self._journals.living(lambda each: with_launchers and each.role.runs_torch and each.world is None)
+        doomed = stuck | {each for each in launchers if descendants([each]) & stuck}
         ranks = self._journals.living(lambda each: each.world is not None) - stuck
         send(doomed, signal.SIGSTOP)
         shared_memory = _nccl_memory(stuck)
@@ -50,6 +52,7 @@ class Stopper:
             set(self._tree.processes()),
             self._journals.living(lambda each: each.assigned_rank is not None),
         )
+        descendants = Lineage(everyone).below
         launchers = self._journals.living(lambda each: each.role.is_launcher) if through_launchers else set()
         with_torch = self._journals.living(lambda each: each.role.runs_torch)
         # A launcher signals its ranks, and a process past its last line is flushing files.

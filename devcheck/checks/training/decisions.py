@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from ...model.samples import Comparison
 from ...model.scripts import Scripts
 from ...model.views import WorldView
-from ...protocol.training import DecisionRecord, Drives
+from ...protocol.training import DecisionRecord
+from ...protocol.values import Drives
 from .. import wording
 from ..findings import Code, Finding
 from ..registry import Stage, check
