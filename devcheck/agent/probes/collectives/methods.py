@@ -56,6 +56,7 @@ class Repeat(NamedTuple):
     method: Callable[..., Any]  # which takes the arguments after the group
     reduces_by_hand: bool
     in_reducer: bool
+    is_waited_for: bool  # by its stream, from its launch on, so that a `wait()` adds nothing
 
 
 def names() -> list[str]:
@@ -91,6 +92,8 @@ def _issuing(name: str, is_short: bool) -> Callable[..., Any]:
         try:
             if repeat:
                 work = repeat.call.run(state, op_ids, repeat.method, args[1:])
+                if repeat.is_waited_for:
+                    return work
             else:
                 outer = state.issued, state.options
                 state.issued, state.options = op_ids, args[-1] if args else None
@@ -179,7 +182,8 @@ def _remember(original: Callable[..., Any], name: str, key: tuple, call: Call, a
         repeats, in_reducer = call.group.repeats, key[0].in_reducer
         if len(repeats) >= MOST_CALLS:
             repeats.clear()
-        repeats[key] = Repeat(call, method, name == "allreduce" and not in_reducer, in_reducer)
+        is_waited_for = bool(call.route and call.sync) and not threads.blocks_host()
+        repeats[key] = Repeat(call, method, name == "allreduce" and not in_reducer, in_reducer, is_waited_for)
 
 
 def _backends_method(group: Any, name: str, tensors: Any) -> Callable[..., Any] | None:

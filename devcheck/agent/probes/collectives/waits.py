@@ -146,10 +146,12 @@ def _issue_and_wait(original: Callable[..., Any], /, *args: Any, **kwargs: Any) 
 def _waiting(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def wait(handle: Any, *args: Any, **kwargs: Any) -> Any:
-        timeout = args[0] if args else kwargs.get("timeout")
-        seconds = timeout.total_seconds() or None if isinstance(timeout, timedelta) else None
         try:
-            return wait_for(handles.get(handle), seconds, original, handle, *args, **kwargs)
+            if not (op_ids := handles.get(handle)):
+                return original(handle, *args, **kwargs)
+            timeout = args[0] if args else kwargs.get("timeout")
+            seconds = timeout.total_seconds() or None if isinstance(timeout, timedelta) else None
+            return wait_for(op_ids, seconds, original, handle, *args, **kwargs)
         except BaseException as error:
             hide_own_frames(error)
             raise
