@@ -6,6 +6,7 @@ import dataclasses
 import inspect
 import itertools
 import os
+import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -27,7 +28,7 @@ from ..protocol.collectives import (
 from ..protocol.encoding import Record
 from ..protocol.state import State
 from ..protocol.values import OpId
-from . import enrolment, failures, hooks, threads
+from . import enrolment, failures, hooks, stacks, threads
 from .call_sites import paths
 from .devices import has_nccl
 from .patching import before, named_arguments, release, wrap
@@ -214,7 +215,9 @@ def _join(original: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> 
         prepare()
     enrolment.record_versions()
     host, place = _meeting_place(given.get("store"), url)
-    _world[:] = [WorldRecord(rank, size, host, place, time.monotonic(), environment.test_in(os.environ))]
+    callers = ((stacks.module_of(each), each.f_code.co_name) for each in stacks.walk(sys._getframe()))
+    is_reimported = ("__mp_main__", "<module>") in callers
+    _world[:] = [WorldRecord(rank, size, host, place, time.monotonic(), environment.test_in(os.environ), is_reimported)]
     journal.write(_world[0])
     _joined[:] = [Group("world", list(range(size)), backend, given.get("timeout"))]
     return _joined[0].record_creation("init_process_group")

@@ -1,7 +1,9 @@
 """Builds a job up from its processes' records and states, whichever source they come from."""
 
+from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import starmap
 
 from ..protocol.collectives import (
     MEETING,
@@ -242,6 +244,7 @@ class Reader:
             self.job.grown.add(process.world)
         world.ranks[record.rank], world.sizes[record.rank] = process, record.size
         world.began[process.node] = min(record.time, world.began.get(process.node, record.time))
+        world.is_of_helpers |= record.is_reimported
         process.world, process.rank, process.trace.joined_at = world, record.rank, record.time
         process.trouble.failed, process.trouble.raised_at = [], None
         job.memo.clear()
@@ -278,10 +281,10 @@ class Reader:
 
 def _issue(process: Process, numbers: Sequence[int]) -> None:
     trace = process.trace
-    for issued, call in map(trace.calls.__getitem__, numbers):
-        issued.append(call)
+    # With no bytecode for each of the millions of calls.
+    deque(starmap(list.append, map(trace.calls.__getitem__, numbers)), maxlen=0)
     if numbers:
-        trace.last_call = call
+        trace.last_call = trace.calls[numbers[-1]][1]
         trace.history.extend(map(trace.sequence_of_call.__getitem__, numbers[-KEPT_HISTORY:]))
         process.operations += len(numbers)
 

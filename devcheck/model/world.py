@@ -220,6 +220,7 @@ class World:
     ranks: dict[int, Process] = field(default_factory=dict)
     sizes: dict[int, int] = field(default_factory=dict)  # as each rank has it
     joined: bool = False
+    is_of_helpers: bool = False  # of `multiprocessing`, which join as they import the script
     groups: dict[tuple[str, tuple[int, ...]], Group] = field(default_factory=dict)
     namesakes: dict[str, list[Group]] = field(default_factory=dict)  # groups by torch's name
     sequences: dict[tuple, OpSequence] = field(default_factory=dict)

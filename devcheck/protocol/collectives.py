@@ -21,6 +21,7 @@ class WorldRecord(Record, kind="world"):
     place: str  # what tells this job from the others on that host
     time: float = 0
     test: str = ""  # that is running
+    is_reimported: bool = False  # the call is at the top of a script that `multiprocessing` imports again
 
 
 @dataclass

@@ -38,6 +38,7 @@ from .watchdog import Listener, Watchdog
 HEARING_S = 4.5  # for the other nodes to say why the job has ended
 HUSH_S = 0.4
 CALM_POLL_S, ALERT_POLL_S = 0.1, 0.02
+UNEVENTFUL_S = 0.45  # between two verdicts
 STARTING_SCAN_S, RUNNING_SCAN_S = 0.4, 5.0  # the first is shorter than any `import torch`
 
 
@@ -63,7 +64,7 @@ class Session:
         self._watchdog = Watchdog(self.job, limits.stall_after_s, limits.ignored, limits.stop_after_s)
         self._nodes = Nodes(run_folder, self._journals, meets_nodes)
         self._policy = StopPolicy(limits, self.tree, self._journals, self._watchdog, self._publish_proof)
-        self._started = self._next_scan = time.monotonic()
+        self._started = self._next_scan = self._next_verdict = time.monotonic()
         self._stacks: list[Site] = []
         self._told: set[str] = set()
         self._own_error = ""
@@ -182,7 +183,9 @@ class Session:
         self._gpus.merge()
         nodes.exchange(frozen=is_stopped)
         self._journals.delete_read(are_shared=nodes.shares_records)
-        proved = watchdog.review(status)
+        if status is None and time.monotonic() < self._next_verdict and self._is_uneventful():
+            return
+        proved, self._next_verdict = watchdog.review(status), time.monotonic() + UNEVENTFUL_S
         suspects = watchdog.suspects | nodes.suspects
         self._host_waits.look_at([each for each in self._journals.local() if each.process in suspects])
         if led := nodes.led:
@@ -197,6 +200,16 @@ class Session:
         self._policy.end_worlds(proved)
         if status is None and time.monotonic() >= self._next_scan:
             self._look_for_unobserved()
+
+    def _is_uneventful(self) -> bool:
+        """Every rank is at work, so a verdict can wait. It would take the CPU from one of them."""
+        if self.pause_s != CALM_POLL_S or self._nodes.shares_records or self.limits.steps:
+            return False
+        ranks = [each for world in self.job.worlds for each in world.ranks.values()]
+        return bool(ranks) and all(
+            each.state and not (each.state.waits or each.state.launches or each.state.host or each.ending.first)
+            for each in ranks
+        )
 
     def _look_for_unobserved(self) -> None:
         worlds = (world for world in self.job.worlds if world.joined)

@@ -105,6 +105,18 @@ def test_a_rank_that_another_command_might_start_is_named_in_a_note(store, size,
     assert running.finish().codes == ["stall"]
 
 
+def test_a_worker_that_is_stuck_in_importing_the_script_again_is_named_in_a_note():
+    script("""
+        is_worker = __name__ != "__main__"
+        dist.init_process_group("gloo", f"file://{os.getcwd()}/{is_worker}", rank=0, world_size=1 + is_worker)
+        list(torch.utils.data.DataLoader([0], num_workers=1, multiprocessing_context="spawn"))
+    """)
+    running = Running.watch("python", "train.py", options=["--stall-after", "2", "--grace", "0"])
+    running.until("a worker has imported your script again")
+    running.process.terminate()
+    assert running.finish().codes == ["stall"]
+
+
 @pytest.mark.parametrize("pause", ["os.kill(os.getpid(), signal.SIGSTOP)", "ctypes.PyDLL(None).read(pipe, b' ', 1)"])
 def test_a_rank_that_is_stopped_or_holds_the_gil_is_no_error(pause):
     os.mkfifo("pipe")

@@ -84,6 +84,9 @@ def deadline_finding(job: Job, timeout_s: float) -> Finding:
 def _about_unstarted(job: Job) -> str:
     """It is no proof of a hang, as another command may still start them."""
     waiting = [each for each in job.worlds if not each.joined and not all(rank.is_over for rank in each.ranks.values())]
+    if any(each.is_of_helpers for each in waiting):
+        unguarded = "a worker has imported your script again, as a DataLoader's does from Python 3.14 on"
+        return f'{unguarded}: put its code under `if __name__ == "__main__":`'
     if len({each.place for each in waiting}) > 1 and len({each.size for each in waiting}) == 1:
         places = " and ".join(f"{each.place} for {wording.ranks(each.ranks)}" for each in waiting[:2])
         return f"give every rank the same meeting place: it is {places}"

@@ -33,7 +33,7 @@ def stale_optimizers(view: WorldView) -> Iterator[Finding]:
         yield STALE_OPTIMIZER(summary, f"build the optimizer from the model after {when}", [site], [note], blamed=[])
 
 
-@crash_cause()
+@crash_cause(supersedes=["diverging_replicas"])  # DDP has averaged nothing in that step
 def unready_parameters(deaths: list[Death], scripts: Scripts) -> Finding | None:
     first = min(deaths, key=lambda death: death.process.assigned_rank or 0)
     said = " ".join(text for text, origin in first.failure.chain if origin != "program") if first.failure else ""

@@ -30,6 +30,8 @@ def _for_missing(missing: Missing) -> str:
         purpose in ("ddp-buffers", "sync-batchnorm") and missing.is_known
     ):
         return _SKIPPED_STEP if missing.is_conditional else _UNEVEN_STEPS
+    if purpose.startswith("fsdp") and missing.call_site.module and missing.is_conditional:
+        return f"run `{missing.call_site.module}` on every rank, on a dummy input if need be: each holds a shard of it"
     return _MISSING.get(purpose, "")
 
 

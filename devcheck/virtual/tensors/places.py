@@ -9,6 +9,7 @@ import torch
 
 from ...agent import stacks
 from ...agent.devices import Devices
+from ...frameworks.ownership import USER
 from ...protocol.values import Frame
 from .. import machine
 from ..machine import CPU, thread
@@ -52,7 +53,8 @@ def here(index: int, how: str, pinned: bool = False) -> Place:
         machine.use(index, how)
     place = _by_line.get(key)
     if place is None:
-        place = _by_line[key] = Place(index, how, stacks.describe(frame), pinned)
+        is_bootstrap = frame.f_code.co_filename.startswith("<") and stacks.owner(frame) != USER  # of a spawned process
+        place = _by_line[key] = Place(index, how, None if is_bootstrap else stacks.describe(frame), pinned)
     return place
 
 

@@ -62,7 +62,7 @@ def status_of(path: str) -> os.stat_result | None:
 def notice(file: Any, access: Access, checked_at: Stack = ()) -> None:
     if not is_recording or _counts[None] >= MOST_IN_ALL or not (path := path_of(file)):
         return
-    if path.startswith(_NO_DATA) or path.endswith((".py", ".pyc")) or "-packages/" in path:
+    if path.startswith(_NO_DATA) or path.endswith((".py", ".pyc")) or "-packages/" in path or path in sys.path:
         return
     status = status_of(path)
     if status and access in ("read", "write") and not stat.S_ISREG(status.st_mode):
