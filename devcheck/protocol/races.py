@@ -24,5 +24,5 @@ class FileRecord(Record, kind="file"):
 class UnwaitedRecord(Record, kind="unwaited", is_lasting=True):
     operation: str  # a collective's name; empty for a copy to the host
     is_changed: bool  # or else it is read
-    frames: Stack
+    frames: Stack  # of the use, where that was seen
     issued_at: Stack

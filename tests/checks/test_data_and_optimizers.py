@@ -180,6 +180,19 @@ PROGRAMS = {
         UNUSED,
         "`1.gate.weight` got no gradient",
     ),
+    "unused-and-so-nothing-is-averaged": program(
+        """
+        net[1].gate = nn.Linear(1, 1, bias=False)  # <-
+        model = DDP(net)
+        optimizer = sgd(net.parameters())
+        try:
+            for _ in range(2):
+                model(torch.full((4,), rank + 1.0)).sum().backward(), optimizer.step()
+        finally:
+            dist.destroy_process_group()
+        """,
+        UNUSED,
+    ),
     "used-under-two-reentrant-checkpoints": program(
         """
         class Twice(nn.Linear):

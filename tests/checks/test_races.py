@@ -3,6 +3,7 @@
 import textwrap
 
 import pytest
+from overlaps import CHANGES_EARLY, CHANGES_IN_TIME
 from programs import Program, check, run_table
 
 RACE, UNWAITED = "file-race", "unwaited-result"
@@ -128,6 +129,8 @@ PROGRAMS = {
         assert Reader().opener(__file__).name == __file__ and pickle.loads(pickle.dumps(open)) is open is io.open
         """
     ),
+    "changes-before-waiting-on-gloo": Program(CHANGES_EARLY, UNWAITED, "before the tensor is used"),
+    "changes-only-what-is-free-on-gloo": Program(CHANGES_IN_TIME),
     "reads-before-waiting": results(
         "work = dist.all_reduce(x, async_op=True)\nx[1].item()  # <-\nwork.wait()", UNWAITED, "read a tensor"
     ),

@@ -5,6 +5,7 @@ import functools
 
 import pytest
 from on_standin import HELPERS, IS_NCCL2, SIZES_ON_THE_HOST, nccl
+from overlaps import CHANGES_EARLY, CHANGES_IN_TIME
 from programs import Program, check, run_table
 
 pytestmark = pytest.mark.standin
@@ -13,6 +14,7 @@ MISSING, MISMATCH = "missing-collective", "collective-mismatch"
 BOUND = "'nccl', device_id=torch.device('cuda', rank)"
 BLOCKING = "os.environ['TORCH_NCCL_BLOCKING_WAIT'] = '1'"
 LARGE = 1 << 20
+ON_THE_GPU = "torch.set_default_device(rank)"
 hang = functools.partial(nccl, hangs=True)
 
 # Rank 1 waits for a collective that rank 0 issues after a pause, while one of rank 0's own waits for rank 1.
@@ -340,6 +342,8 @@ PROGRAMS = {
     "blocking-wait-hangs": with_setting(BLOCKING, "data.cpu()", "deadlock"),
     "blocking-wait-beside-a-long-kernel": with_setting(BLOCKING, "kernel(1); data.cpu()", first=ASYNC),
     "debug-detail": with_setting("dist.set_debug_level(dist.DebugLevel.DETAIL)", "pass", "deadlock"),
+    "changes-before-waiting": nccl(ON_THE_GPU + CHANGES_EARLY, "unwaited-result"),
+    "changes-only-what-is-free": nccl(ON_THE_GPU + CHANGES_IN_TIME),
     "aborts-a-group-and-goes-on": nccl(
         """
         if rank == 0:

@@ -38,6 +38,7 @@ def test_the_fsdp_module_of_each_side_is_named():
     )
     said = watch("python", "train.py", options=["--virtual-gpus", "2"]).stderr
     assert "all-gather for `image`" in said and "all-gather for `text`" in said, said
+    assert "help: run `image` on every rank, on a dummy input" in said
 
 
 def test_a_cell_is_quoted_without_colours_and_the_packages_on_its_stack_are_listed():

@@ -22,9 +22,11 @@ def unwaited_results(view: JobView) -> Iterator[Finding]:
         use = wording.do(ranks, f"{'change' if first.is_changed else 'read'} a tensor")
         if first.operation:
             summary = f"{use} before the `wait()` of its asynchronous `{first.operation}()`"
-            help = "keep what the call returns, and call its `wait()` before this line"
+            help = "keep what the call returns, and call its `wait()` before "
+            help += "this line" if first.frames else "the tensor is used"
         else:
             summary = f"{use} that a `non_blocking` copy from the GPU may not have filled yet"
             help = "call `torch.cuda.synchronize()` before this line, or copy without `non_blocking=True`"
         sites = [view.scripts.site(ranks, first.frames), view.scripts.site(ranks, first.issued_at, "began it here")]
+        sites = [site for site in sites if site.file]
         yield UNWAITED_RESULT(summary, help, sites, ["on a GPU, the values then depend on timing"], blamed=ranks)

@@ -19,7 +19,7 @@ from ...groups import Group
 from ...threads import ThreadState, process
 from ...writing.journal import journal, raised_by_signal_handler
 from ..devices import gpus
-from . import graphs, streams
+from . import graphs, streams, unwaited
 
 MOST_CALLS = 10_000  # past that, numbering starts again
 _MAY_END_ALONE = ("send", "broadcast", "scatter", "reduce", "gather")  # NCCL buffers what is small
@@ -48,6 +48,8 @@ class Call:
         else:
             self.sequence = group.sequence(on_stream=on_stream)
         self.route = self._route(device) if on_stream else None
+        is_real = len(group.members) > 1 and not devices.is_virtual
+        self.is_followed = is_real and unwaited.can_follow(signature, call_site, on_stream, device)
         if operation != "barrier":
             gpus.record_collective(device)
         if on_stream:
@@ -89,6 +91,8 @@ class Call:
     def issue(self, state: ThreadState) -> list[OpId]:
         """Record it, before the backend has it. Empty under a graph's capture."""
         route = self.route
+        if unwaited.pending:
+            unwaited.settle()
         if route is None:
             op_ids = self._record()
             state.connecting = op_ids if self._is_compared else ()

@@ -24,7 +24,7 @@ from ...devices import Devices
 from ...patching import before, hide_own_frames, release, wrap
 from ...threads import ThreadState
 from ...writing.journal import contained
-from . import bypass, waits
+from . import bypass, unwaited, waits
 from .calls import MOST_CALLS, Batch, Call
 from .operators import flat
 
@@ -108,6 +108,8 @@ def _issuing(name: str, is_short: bool) -> Callable[..., Any]:
             raise
         if work is not None:
             waits.handles.put(work, op_ids)
+            if op_ids and (call := repeat.call if repeat else state.last_call).is_followed and len(args) > 1:
+                unwaited.begin(args[1], call.signature, call.call_site)
         return work
 
     return issue

@@ -20,7 +20,7 @@ from ...compiler import hide_from_compiler
 from ...patching import hide_own_frames, wrap
 from ...threads import ThreadState, blocking, blocks_host, process
 from ...writing.journal import contained
-from . import streams
+from . import streams, unwaited
 
 MOST_RESULTS = 1_000
 
@@ -147,6 +147,8 @@ def _waiting(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def wait(handle: Any, *args: Any, **kwargs: Any) -> Any:
         try:
+            if unwaited.pending:
+                unwaited.settle()
             if not (op_ids := handles.get(handle)):
                 return original(handle, *args, **kwargs)
             timeout = args[0] if args else kwargs.get("timeout")
