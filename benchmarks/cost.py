@@ -1,14 +1,14 @@
 """What watching costs a job."""
 
-import json
 import statistics
 import subprocess
 import time
 
 import psutil
-from measuring import PROGRAMS, interleaved, output, ratios, seconds, show, spread, torchrun
+from measuring import PROGRAMS, interleaved, output, ratios, seconds, show, spread, taking_turns, torchrun
 
 WATCH = ["devcheck", "watch", "--"]
+STEPS = 150  # in programs/training.py
 
 
 def collective(watcher: list[str], ranks: int, count: int, depth: int = 0, **environment: str) -> float:
@@ -42,8 +42,11 @@ def collectives() -> None:
         show(figure, spread(added(times, name), " µs", 1e6), f"1/{share:.0f} of what DETAIL adds")
 
 
-def step(watcher: list[str]) -> float:
-    return json.loads(output(*watcher, *torchrun(2), PROGRAMS / "training.py", "transformer"))["transformer"]
+def steps() -> None:
+    training = ["env", "TURNS=1", *torchrun(2), PROGRAMS / "training.py", "transformer"]
+    plain, watched = zip(*(taking_turns(training, [*WATCH, *training]) for _ in range(7)), strict=True)
+    share = spread(ratios(watched, plain))
+    show("DDP step of a small transformer, watched", spread(watched, " ms", 1e3 / STEPS), f"{share} of plain")
 
 
 def watchdogs_share() -> float:
@@ -56,12 +59,7 @@ def watchdogs_share() -> float:
 
 def main() -> None:
     collectives()
-    steps = interleaved(9, plain=lambda: step([]), watched=lambda: step(WATCH))
-    show(
-        "DDP step of a small transformer, watched",
-        spread(steps["watched"], " ms", 1e3),
-        f"{spread(ratios(steps['watched'], steps['plain']))} of plain",
-    )
+    steps()
     importing = ["python", "-c", "import torch"]
     starts = interleaved(
         5,

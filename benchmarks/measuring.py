@@ -1,6 +1,7 @@
 """What the benchmarks share: interleaved rounds, and one line for each figure."""
 
 import os
+import select
 import statistics
 import subprocess
 import sys
@@ -8,11 +9,14 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+import psutil
+
 os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 os.environ.update(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
 
 PROGRAMS = Path(__file__).with_name("programs")
 Samples = list[float]
+TURN_S = 0.25
 
 
 def torchrun(ranks: int) -> list[str]:
@@ -40,6 +44,34 @@ def interleaved(rounds: int, **measures: Callable[[], float]) -> dict[str, Sampl
         for name, measure in measures.items():
             samples[name].append(measure())
     return samples
+
+
+def taking_turns(*commands: list[object]) -> Samples:
+    """The seconds that each command works between the two lines that it prints.
+
+    The machine's speed changes from one second to the next. So all start at once, and then only one runs at a time, in
+    short turns. After its first line each must wait for the file `go`.
+    """
+    Path("go").unlink(missing_ok=True)
+    jobs = [psutil.Popen(list(map(str, each)), stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) for each in commands]
+    [job.stdout.readline() for job in jobs]
+    trees, worked = {job: [job, *job.children(recursive=True)] for job in jobs}, dict.fromkeys(jobs, 0.0)
+    [process.suspend() for tree in trees.values() for process in tree]
+    Path("go").touch()
+    while trees:
+        for job, tree in list(trees.items()):
+            [process.resume() for process in tree]
+            start = time.perf_counter()
+            if select.select([job.stdout], [], [], TURN_S)[0]:
+                worked[job] += time.perf_counter() - start
+                job.communicate()
+                del trees[job]
+            else:
+                [process.suspend() for process in tree]
+                worked[job] += time.perf_counter() - start
+    if any(job.returncode for job in jobs):
+        raise RuntimeError(f"one of {commands} has failed")
+    return list(worked.values())
 
 
 def spread(samples: Samples, unit: str = "", scale: float = 1) -> str:

@@ -35,6 +35,7 @@ MODELS = {
 }
 
 
+takes_turns = "TURNS" in os.environ and os.environ["RANK"] == "0"  # see `taking_turns` in measuring.py
 kernel_ms = int(os.environ["KERNEL_MS"]) if "KERNEL_MS" in os.environ else None
 
 
@@ -43,7 +44,11 @@ def step_seconds(name, device):
     model = nn.Sequential(*layers()).to(device)
     model = nn.parallel.DistributedDataParallel(model) if "RANK" in os.environ else model
     optimizer, times = torch.optim.Adam(model.parameters()), []
-    for _ in range(steps + 3):
+    for step in range(steps + 3):
+        if step == 3 and takes_turns:
+            print("ready", flush=True)
+            while not os.path.exists("go"):
+                time.sleep(0.001)
         data = torch.randn(shape)
         start = time.perf_counter()
         optimizer.zero_grad()
@@ -55,6 +60,8 @@ def step_seconds(name, device):
         if kernel_ms is not None:
             loss.item()
         times.append(time.perf_counter() - start)
+    if takes_turns:
+        print("done", flush=True)
     return statistics.mean(times[3:])
 
 
