@@ -83,7 +83,9 @@ PROGRAMS = {
     "host-waits-for-an-earlier-event": crossed(
         f"kernel(1.5); event = torch.cuda.current_stream().record_event(); {SYNC}", "event.synchronize()"
     ),
-    "host-fills-its-queue-behind-a-long-kernel": crossed(ASYNC, "kernel(1.5); [data.add_(1) for _ in range(1500)]"),
+    "host-fills-its-queue-behind-a-long-kernel": crossed(
+        ASYNC, "other = ones(); kernel(1.5); [other.add_(1) for _ in range(1500)]"
+    ),
     "host-reads-an-item": crossed(SYNC, "data[0].item()", "deadlock"),
     "host-prints": crossed(ASYNC, "work.wait(); print(data)", "deadlock"),
     "host-saves": crossed(SYNC, "torch.save(data, 'saved.pt')", "deadlock"),
