@@ -22,15 +22,25 @@ def test_a_skipped_batch_is_told_in_steps_with_the_callers_and_comes_last():
     assert "in main\n" in done.stderr and done.stderr.splitlines()[-2].startswith("  help: ")
 
 
-def test_the_fsdp_module_of_each_side_is_named():
+@pytest.mark.parametrize(
+    "first, last, remedy",
+    [
+        ("pass", 'self["image"](x) if rank else x', "run the same sharded modules in the same order"),
+        ('x = self["image"](x)', "x", "run `image` on every rank, on a dummy input"),
+    ],
+    ids=["from one line", "behind a test"],
+)
+def test_the_fsdp_module_of_each_side_is_named(first, last, remedy):
     forking_script(
-        """
+        f"""
         from torch.distributed.fsdp import fully_shard
         class Net(nn.ModuleDict):
             def forward(self, x):
-                return self["text"](self["image"](x) if rank else x)  # <-
+                if rank:
+                    {first}
+                return self["text"]({last})
         torch.cuda.set_device(rank)
-        net = Net({"image": nn.Sequential(nn.Linear(2, 6), nn.Linear(6, 2)), "text": nn.Linear(2, 2)}).cuda()
+        net = Net(dict(image=nn.Sequential(nn.Linear(2, 6), nn.Linear(6, 2)), text=nn.Linear(2, 2))).cuda()
         [fully_shard(each) for each in (*net.values(), net)]
         net(torch.ones(2).cuda())
         """,
@@ -38,7 +48,7 @@ def test_the_fsdp_module_of_each_side_is_named():
     )
     said = watch("python", "train.py", options=["--virtual-gpus", "2"]).stderr
     assert "all-gather for `image`" in said and "all-gather for `text`" in said, said
-    assert "help: run `image` on every rank, on a dummy input" in said
+    assert f"help: {remedy}" in said, said
 
 
 def test_a_cell_is_quoted_without_colours_and_the_packages_on_its_stack_are_listed():
